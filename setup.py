@@ -1,0 +1,27 @@
+"""Packaging. The metadata lives in settings.ini."""
+
+from configparser import ConfigParser
+from pathlib import Path
+
+from setuptools import setup
+
+parser = ConfigParser()
+parser.read("settings.ini", encoding="utf-8")
+settings = parser["DEFAULT"]
+
+setup(
+    name=settings["lib_name"],
+    version=settings["version"],
+    description=settings["description"],
+    long_description=Path("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=f">={settings['min_python']}",
+    install_requires=settings["requirements"].split(),
+    extras_require={"dev": settings["dev_requirements"].split()},
+    entry_points={"console_scripts": settings["console_scripts"].split()},
+    # The notebooks ship as a sub-package, because `webvision run` executes them.
+    packages=["webvision_nb", "webvision_nb.core", "webvision_nb.nbs"],
+    package_dir={"webvision_nb.nbs": "nbs"},
+    package_data={"webvision_nb": ["assets/*"], "webvision_nb.nbs": ["*.ipynb", "core/*.ipynb"]},
+    include_package_data=False,
+)
