@@ -11,7 +11,7 @@ _HOMES = {
     "UserError": "core.params",
     "load_crawl": "data",
     "score_crawl": "filter",
-    "score_arrays": "filter",
+    "score_arrays": "verdicts",
     "partial_list": "filter",
     "train_model": "train",
     "finetune_model": "finetune",

@@ -65,6 +65,18 @@ class Model:
     def history(self) -> pd.DataFrame:
         return pd.read_csv(self.folder / "history.csv")
 
+    @property
+    def original(self) -> Path:
+        """The output that this model is a published copy of, or else its own folder."""
+        record = self.folder / "record.json"
+        output = self.folder.parent.parent / "outputs" / read_json(record)["id"] if record.exists() else self.folder
+        return output if output.is_dir() else self.folder
+
+    @property
+    def snapshots(self) -> list["Model"]:
+        """The models saved along the way, earliest first."""
+        return [Model(folder, f"{self.name}@{folder.name}") for folder in sorted(self.original.glob("epoch-*"))]
+
     def weights(self) -> dict[str, Tensor]:
         try:
             return load_file(self.folder / "model.safetensors")
