@@ -215,9 +215,8 @@ def load_crawl(
 
 def describe_crawl(crawl: Crawl) -> str:
     uses, faults = crawl.manifest["use"].value_counts(), crawl.manifest["fault"].value_counts()
-    lines = [
-        f"{'Simulated crawl' if crawl.simulated else 'Crawl'}: {len(crawl.manifest):,} rows, {len(crawl.classes):,} classes."
-    ]
+    kind = "Simulated crawl" if crawl.simulated else "Crawl"
+    lines = [f"{kind}: {len(crawl.manifest):,} rows, {len(crawl.classes):,} classes."]
     if not crawl.has_images:
         return f"{lines[0]} None of its images is on disk, so it can only be scored by text and rank."
     for use, job in (("train", "train"), ("val", "make choices"), ("test", "report"), ("submit", "have no label")):

@@ -4,7 +4,7 @@
 __all__ = ['Member', 'Retrieval', 'Ensemble', 'member_scores', 'fit_ensemble', 'ranks_on_test', 'make_ensemble',
            'write_submission', 'compare_fusions']
 
-# %% ../nbs/06_ensemble.ipynb #921b6076
+# %% ../nbs/06_ensemble.ipynb #72be37cb
 import os
 import zipfile
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ from .core.model import VIEWS, Model
 from .core.params import as_list, choose, require
 from .core.sampling import top_k
 from .core.shelf import find_model, named_models, shelve
-from .core.store import FORMAT, Array, atomic, check_name, read_json, write_json
+from .core.store import FORMAT, Array, atomic, check_name, write_json
 from .fusion import FUSIONS, Fused, fit_fusion, retrieve
 
 # %% ../nbs/06_ensemble.ipynb #0dec1861

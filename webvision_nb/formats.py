@@ -70,7 +70,7 @@ def sidecar(name: str, content: bytes) -> dict[str, Any]:
 
 def walk(root: Path) -> list[Path]:
     """Every file under `root`, in a fixed order, without hidden files and run folders."""
-    found, seen = [], set()
+    found, seen = [], set[str]()
     for folder, folders, files in os.walk(root, followlinks=True):
         real = os.path.realpath(folder)
         # A link back up the tree would be walked for ever.

@@ -3,10 +3,10 @@
 # %% auto #0
 __all__ = ['read_gold', 'auroc', 'f1_of_drops', 'signal_table']
 
-# %% ../nbs/02h_gold.ipynb #fda56519
+# %% ../nbs/02h_gold.ipynb #7990779d
 import numpy as np
 import pandas as pd
-from sklearn.metrics import f1_score, roc_auc_score
+from sklearn.metrics import f1_score
 
 from .core.crawl import Crawl
 from .core.params import require
@@ -28,13 +28,16 @@ def read_gold(crawl: Crawl) -> pd.Series:
 def auroc(values: Array, labels: Array, verdicts: Array) -> float:
     table = pd.DataFrame({"value": np.asarray(values, float), "label": labels, "verdict": np.asarray(verdicts)})
     table["value"] = table["value"].fillna(table.groupby("label")["value"].transform("median")).fillna(0)
-    classes = [rows for _, rows in table[table["verdict"].isin(["right", "wrong"])].groupby("label")]
-    found = [roc_auc_score(c["verdict"] == "right", c["value"]) for c in classes if c["verdict"].nunique() == 2]
-    return float(np.mean(found)) if found else float("nan")
+    table = table[table["verdict"].isin(["right", "wrong"])]
+    right = table["verdict"] == "right"
+    # The Mann-Whitney form: the sum of the right rows' ranks counts the pairs that they win.
+    parts = pd.DataFrame({"ranks": table.groupby("label")["value"].rank() * right, "right": right, "wrong": ~right})
+    sums = parts.groupby(table["label"]).sum().query("right > 0 and wrong > 0")
+    return float(((sums["ranks"] - sums["right"] * (sums["right"] + 1) / 2) / (sums["right"] * sums["wrong"])).mean())
 
 
 def f1_of_drops(keep: Array, verdicts: Array) -> float:
-    judged = np.isin(verdicts, ["right", "wrong"])
+    judged = (np.asarray(verdicts) == "right") | (np.asarray(verdicts) == "wrong")
     return float(f1_score(np.asarray(verdicts)[judged] == "wrong", ~np.asarray(keep)[judged], zero_division=0))
 
 

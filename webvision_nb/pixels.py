@@ -3,8 +3,9 @@
 # %% auto #0
 __all__ = ['EXACT_UP_TO', 'centred', 'nearest', 'neighbour_graph', 'propagate', 'own_column', 'rescaled', 'blend', 'probe']
 
-# %% ../nbs/02d_pixels.ipynb #9b5c0199
+# %% ../nbs/02d_pixels.ipynb #89118e40
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,7 @@ from sklearn.preprocessing import normalize
 
 from .core.metrics import blocks
 from .core.store import Array, progress
-from .report_signals import Table, held_out
+from .report_signals import Table, fold_table, folds_of, held_out
 
 # %% ../nbs/02d_pixels.ipynb #c039eb2d
 EXACT_UP_TO = 60_000
@@ -36,7 +37,7 @@ def nearest(features: Array, k: int) -> tuple[Array, Array]:
     import faiss
 
     cells = int(2 * count**0.5)
-    index = faiss.index_factory(width, f"IVF{cells},Flat", faiss.METRIC_INNER_PRODUCT)
+    index: Any = faiss.index_factory(width, f"IVF{cells},Flat", faiss.METRIC_INNER_PRODUCT)
     index.train(features[:: max(1, count // (50 * cells))])
     index.add(features)
     index.nprobe = 16
@@ -92,11 +93,27 @@ def blend(tables: Sequence[Table], weights: Sequence[float]) -> Table:
 
     return table
 
-# %% ../nbs/02d_pixels.ipynb #8da843ff
-def probe(features: Array, labels: Array, classes: int, groups: Array, rounds: int = 2) -> Table:
-    table = rescaled(held_out(features, labels, classes, groups), labels, classes)
-    for _ in range(rounds):
-        margin = np.concatenate([v[np.arange(len(v)), labels[part]] - v.max(axis=1) for part, v in table()])
-        weights = own_column(table, labels).clip(0.02, 1) * np.exp(5 * margin)
-        table = rescaled(held_out(features, labels, classes, groups, weights), labels, classes)
-    return table
+# %% ../nbs/02d_pixels.ipynb #dfe1f80b
+def _with_kernel_features(features: Array) -> Array:
+    if len(features) > 200_000:
+        return features
+    landmarks = features[:: -(-len(features) // 1000)]
+    spread, axes = np.linalg.eigh(np.exp(2 * (landmarks @ landmarks.T - 1)).astype(np.float64))
+    kernel = np.exp(2 * (features @ landmarks.T - 1)) @ (axes / np.sqrt(spread.clip(1e-3))).astype(np.float32)
+    return np.hstack([0.3 * features, kernel - kernel.mean(axis=0)])
+
+
+def probe(features: Array, labels: Array, classes: int, groups: Array) -> Table:
+    corrected, strength = labels.copy(), np.zeros(len(labels))
+    for part, fits in rescaled(held_out(features, labels, classes, groups), labels, classes)():
+        corrected[part] = (fits + 0.2 * (np.arange(classes) == labels[part, None])).argmax(axis=1)
+        strength[part] = fits[np.arange(len(fits)), corrected[part]].clip(0.05, 1)
+    inputs, folds = _with_kernel_features(features), folds_of(groups)
+    targets = sparse.csr_array((strength, (np.arange(len(labels)), corrected)), (len(labels), classes), np.float32)
+    sums = [
+        (inputs[rows].T @ inputs[rows], (targets[rows].T @ inputs[rows]).T) for rows in np.equal.outer(range(5), folds)
+    ]
+    square, cross = (np.sum(parts, axis=0) for parts in zip(*sums, strict=True))
+    ridge = np.eye(len(square), dtype=np.float32)
+    fitted = [(np.linalg.solve(square - a + ridge, cross - b), np.zeros(classes)) for a, b in sums]
+    return rescaled(fold_table(inputs, folds, fitted), corrected, classes)

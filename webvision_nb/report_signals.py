@@ -2,8 +2,8 @@
 
 # %% auto #0
 __all__ = ['SUBSET_WEIGHTS', 'Table', 'by_class', 'percentile', 'rank_signal', 'prototype_signal', 'density_signal',
-           'discriminant', 'held_out', 'calibrated', 'confident_joint', 'synonym_pairs', 'confusion_verdict',
-           'coarse_subset', 'coarse_verdict']
+           'discriminant', 'folds_of', 'fold_table', 'held_out', 'calibrated', 'confident_joint', 'synonym_pairs',
+           'confusion_verdict', 'coarse_subset', 'coarse_verdict']
 
 # %% ../nbs/02c_reports.ipynb #0ce3d86b
 from collections.abc import Callable, Iterator
@@ -83,19 +83,29 @@ def discriminant(features: Array, labels: Array, classes: int, weights: Array) -
     return matrix.astype(np.float32), (-0.5 * (means * matrix.T).sum(axis=1)).astype(np.float32)
 
 
-def held_out(features: Array, labels: Array, classes: int, groups: Array, weights: Array | None = None) -> Table:
-    """Each row's logits from a discriminant that was fitted without its fold."""
-    folds, weights = pd.factorize(groups)[0] % 5, np.ones(len(labels)) if weights is None else weights
-    fitted = [discriminant(features, labels, classes, weights * (folds != fold)) for fold in range(5)]
+def folds_of(groups: Array) -> Array:
+    return pd.factorize(groups)[0] % 5
+
+
+def fold_table(features: Array, folds: Array, fitted: list[tuple[Array, Array]]) -> Table:
+    """Each row's outputs from the matrix and bias that were fitted without its fold."""
 
     def table() -> Iterator[tuple[slice, Array]]:
-        for part in blocks(len(labels), classes):
-            logits = np.empty((len(labels[part]), classes), np.float32)
+        classes = len(fitted[0][1])
+        for part in blocks(len(folds), classes):
+            logits = np.empty((len(folds[part]), classes), np.float32)
             for fold, (matrix, bias) in enumerate(fitted):
                 logits[folds[part] == fold] = features[part][folds[part] == fold] @ matrix + bias
             yield part, logits
 
     return table
+
+
+def held_out(features: Array, labels: Array, classes: int, groups: Array, weights: Array | float = 1.0) -> Table:
+    folds = folds_of(groups)
+    return fold_table(
+        features, folds, [discriminant(features, labels, classes, weights * (folds != f)) for f in range(5)]
+    )
 
 
 def calibrated(table: Table, labels: Array) -> TopK:

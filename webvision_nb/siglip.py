@@ -78,7 +78,7 @@ class Standardiser:
 def siglip_signal(
     crawl: Crawl, rows: Array, glosses: pd.DataFrame, per_class: int, device: torch.device
 ) -> tuple[Array, Array, list[str]]:
-    """For `rows`: the match, or NaN if unseen; the log-odds that overrule other signals, or NaN; the doubted classes."""
+    """For `rows`: the match (NaN if unseen), log-odds that overrule other signals (or NaN), and doubted classes."""
     model, labels, keys = Siglip(crawl, device), crawl.labels[rows], contents(crawl, rows)
     # In the order of their content keys, which is random and stays the same as the crawl grows.
     members = {label: found[np.argsort(keys[found])] for label, found in by_class(labels).items()}

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['FEATURE_SIGNALS', 'Evidence', 'weigh', 'score_arrays']
 
-# %% ../nbs/02g_verdicts.ipynb #3bca2fc7
+# %% ../nbs/02g_verdicts.ipynb #2d3f4e97
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,7 +29,7 @@ from webvision_nb.report_signals import (
     percentile,
     prototype_signal,
 )
-from .score import Judgement, candidates, judge, share_like
+from .score import Judgement, beats_chance, candidates, judge_with_pixels, judge_without_pixels, share_like
 
 FEATURE_SIGNALS = ("prototype", "density", "confusion", "coarse", "graph", "probe")
 
@@ -93,7 +93,7 @@ def _fuse(found: Evidence, tables: dict[str, Table], columns: dict[str, Array]) 
         if classes > 1 and np.sign(own - null).sum() <= 3 * np.sqrt((own != null).sum()):
             del others[name]
         elif classes > 1 and name == "text":
-            floors.append(share_like(own, null, 0.25))
+            floors.append(share_like(own, null, float(np.median(null))))
     fits = None
     predicted = found.predicted or found.coarse
     if tables:
@@ -101,7 +101,9 @@ def _fuse(found: Evidence, tables: dict[str, Table], columns: dict[str, Array]) 
     elif predicted:
         fits = candidates(_log_table(predicted, classes), labels)
         others = {name: values for name, values in others.items() if name not in FEATURE_SIGNALS}
-    return judge(labels, classes, fits, others, absolute=bool(tables), least_noise=min(floors, default=0.0))
+    if fits and classes > 1 and beats_chance(fits, classes):
+        return judge_with_pixels(fits, classes, others, found.groups, absolute=bool(tables))
+    return judge_without_pixels(labels, others, min(floors, default=0.0), found.text_vectors)
 
 # %% ../nbs/02g_verdicts.ipynb #b1275ae9
 def weigh(found: Evidence, own_rules: bool = True) -> pd.DataFrame:

@@ -69,7 +69,7 @@ def _add_metadata(root: Path, rows: pd.DataFrame) -> pd.DataFrame:
     found = []
     for (source, query), group in progress(parts.groupby(["source", "query"]), "Reading metadata"):
         found.append(_read_metadata(root, source, query).reindex(group["id"]).set_axis(group.index))
-    words = {}
+    words: dict[tuple[str, int], str] = {}
     for source in ("google", "flickr"):
         for name in ("queries.txt", f"queries_{source}.txt"):
             if (root / "info" / name).is_file():

@@ -34,7 +34,7 @@ def random_boxes(aspects: Array, min_area: float, rng: np.random.Generator) -> A
     area = rng.uniform(min_area, 1, (count, 10))
     stretch = np.exp(rng.uniform(math.log(3 / 4), math.log(4 / 3), (count, 10))) / aspects[:, None]
     tries = np.sqrt(np.stack([area * stretch, area / stretch], axis=-1))
-    fits = (tries <= 1).all(axis=-1)
+    fits: Array = np.asarray((tries <= 1).all(axis=-1))
     nearest = aspects.clip(3 / 4, 4 / 3) / aspects
     largest = np.minimum(1, np.stack([nearest, 1 / nearest], axis=-1))
     found = fits.any(axis=1, keepdims=True)

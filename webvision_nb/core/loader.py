@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Job', 'resize', 'cut_box', 'View', 'cut_view', 'worker_count', 'deliver', 'view_batches']
 
-# %% ../../nbs/core/loader.ipynb #c31abcdd
+# %% ../../nbs/core/loader.ipynb #7dbc4bca
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
@@ -49,6 +48,7 @@ class View:
     scales: tuple[float, ...] = (1.0,)
     corners: bool = False
     mirror: bool = False
+    lazy: bool = False  # skip the other crops where the first leaves no doubt
     mode: str = "bilinear"
 
     @property
@@ -138,7 +138,8 @@ def view_batches(
     """The crops of every source, in order."""
     # A CPU is fastest while the activations fit its cache, a GPU when it is kept full.
     budget = (128 if device.type == "cuda" else 8) * 224**2
-    step = max(1, min(math.ceil(budget / (view.size**2 * view.cuts * (1 + view.mirror))), 512, len(sources)))
+    crops = (2 if view.lazy else view.cuts) * (1 + view.mirror)
+    step = max(1, min(math.ceil(budget / (view.size**2 * crops)), 512, len(sources)))
     cut = partial(cut_view, view=view)
     batches = ([(source, cut) for source in sources[i : i + step]] for i in range(0, len(sources), step))
     return deliver(batches, (step, view.cuts, view.size), device, worker_count(len(sources)), failed)
