@@ -185,6 +185,13 @@ def test_what_is_ambiguous_or_hopeless_gets_a_message(root, text, message):
         load(root)
 
 
+def test_other_columns_are_ignored_and_a_mistyped_one_is_not(root):
+    write_crawl(root, LABELS, length=3, offset=7, problem="spots", breed="x")
+    assert len(load(root).manifest) == len(LABELS)
+    with pytest.raises(UserError, match="Did you mean 'breed'"):
+        load(root, columns="label=bread")
+
+
 def test_classes_csv_settles_letter_case(root):
     append(root, "img/1.png,CAT")
     (root / "classes.csv").write_text("label\nCat\ndog\n")

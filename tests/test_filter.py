@@ -62,7 +62,7 @@ def test_off_topic_is_told_from_a_wrong_class():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_useless_signal_does_no_harm_and_a_good_one_helps(seed):
-    features, given, truth = clouds(seed, gap=2.5, noise=0.25)
+    features, given, truth = clouds(seed, gap=2, noise=0.25)
     rng, right = np.random.default_rng(seed + 10), given == truth
     useless, good = rng.normal(size=len(right)), 1.5 * right + rng.normal(size=len(right))
 

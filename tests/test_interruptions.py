@@ -30,9 +30,9 @@ def start(run):
         return child
     os.setsid()
     crawl = wv.load_crawl(sys.argv[1], run)
-    scores = wv.score_crawl(crawl, "tfidf,probe", preset="demo")
-    model = wv.train_model(crawl, "resnet", rows="keep", sampling="sqrt", scores=scores, preset="small", epochs=2, name="m")
-    wv.make_ensemble(crawl, [model, wv.refit_classifier(crawl, model, scores=scores, name="n")], name="e", views="mirror")
+    wv.score_crawl(crawl, "tfidf,probe", preset="demo")
+    model = wv.train_model(crawl, "resnet", rows="keep", sampling="sqrt", preset="small", epochs=2, name="m")
+    wv.make_ensemble(crawl, [model, wv.refit_classifier(crawl, model, name="n")], name="e", views="mirror")
     sys.stdout.flush()
     os._exit(0)
 

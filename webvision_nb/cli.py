@@ -39,6 +39,7 @@ def run_notebook(stage: str, run_dir: Path, parameters: dict[str, Any]) -> None:
     import logging
 
     import papermill
+    from nbclient.exceptions import DeadKernelError
 
     from webvision_nb.core.store import Run
 
@@ -54,6 +55,9 @@ def run_notebook(stage: str, run_dir: Path, parameters: dict[str, Any]) -> None:
             if error.ename in ("UserError", "ImageError"):
                 raise UserError(error.evalue) from error
             raise
+        except DeadKernelError as error:
+            advice = "If it ran out of memory, lower --batch-size. The same command carries on from here."
+            raise UserError(f"{stage} was stopped from outside. {advice}") from error
         finally:
             if executed.exists() and (run_dir / "run.json").exists():
                 Run(run_dir).publish(executed, f"notebooks/{stage}.ipynb")

@@ -3,12 +3,12 @@
 # %% auto #0
 __all__ = ['assign_uses', 'hash_table', 'load_crawl', 'describe_crawl']
 
-# %% ../nbs/01_data.ipynb #2bf6dc92
+# %% ../nbs/01_data.ipynb #0e3a63a5
 import os
 import stat
-import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
@@ -48,20 +48,28 @@ def _list(
     rows = list_cifar(run, root, subset) if is_cifar(path) else list_crawl(run, path, columns)
     return root, rows, read_classes(root, columns)
 
-# %% ../nbs/01_data.ipynb #e7475d3d
+# %% ../nbs/01_data.ipynb #56a9c020
+def _as_spelt_on_disk(file: str) -> str:
+    """macOS and Linux compose accents differently, and an archive keeps whichever made it."""
+    if file.isascii() or os.path.exists(file):
+        return file
+    head, tail = os.path.split(file)
+    names = [
+        os.path.join(_as_spelt_on_disk(head), form) for form in (tail, normalize("NFC", tail), normalize("NFD", tail))
+    ]
+    return next(filter(os.path.exists, names), file)
+
+
 def _stamp(file: str) -> tuple[str, int, str]:
     """The file's real spelling, its stamp and its problem."""
-    # macOS and Linux compose accents differently, and an archive keeps whichever made it.
-    forms = [] if file.isascii() else [unicodedata.normalize("NFC", file), unicodedata.normalize("NFD", file)]
-    for name in (file, *forms):
-        try:
-            found = os.stat(name)
-        except (OSError, ValueError):
-            continue
-        readable = stat.S_ISREG(found.st_mode) and os.access(name, os.R_OK)
-        stamp = key_of(os.fsencode(f"{name} {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"))
-        return name, stamp, "" if readable else PROBLEMS["unreadable"]
-    return file, 0, PROBLEMS["missing"]
+    file = _as_spelt_on_disk(file)
+    try:
+        found = os.stat(file)
+    except (OSError, ValueError):
+        return file, 0, PROBLEMS["missing"]
+    readable = stat.S_ISREG(found.st_mode) and os.access(file, os.R_OK)
+    stamp = key_of(os.fsencode(f"{file} {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"))
+    return file, stamp, "" if readable else PROBLEMS["unreadable"]
 
 
 def _add_stamps(rows: pd.DataFrame) -> bool:

@@ -59,7 +59,7 @@ def close_hashes(hashes: Array, rounds: int = 16, window: int = 3, most_bits: in
 # %% ../nbs/01e_duplicates.ipynb #df7dc5ce
 def _thumbnails_agree(a: Array, b: Array) -> Array:
     difference = a.astype(np.float32) - b
-    return np.sqrt((difference**2).mean(axis=(1, 2))) <= 1 + 0.05 * a.std(axis=(1, 2))
+    return np.sqrt((difference**2).mean(axis=(1, 2))) <= 1.5 + 0.06 * a.std(axis=(1, 2))
 
 
 def same_picture(a: Image.Image, b: Image.Image) -> bool:
@@ -70,7 +70,7 @@ def same_picture(a: Image.Image, b: Image.Image) -> bool:
     )
     difference, contrast = np.abs(first - second), first[..., 0].std()
     light, colour = difference[..., 0], difference[..., 1:]
-    return bool(light.max() <= 2 + 0.4 * contrast and light.mean() <= 1 + 0.04 * contrast and colour.mean() <= 4)
+    return bool(light.max() <= 2 + 0.4 * contrast and light.mean() <= 1 + 0.04 * contrast and colour.mean() <= 6)
 
 
 def picture_groups(records: Rows, rows: Array, sources: Sequence[Source]) -> Array:

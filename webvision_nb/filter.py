@@ -4,7 +4,8 @@
 __all__ = ['IMAGE_ENCODER', 'NEEDS', 'FAULTS', 'REPORT_LISTS', 'available_signals', 'check_signals', 'default_encoder',
            'score_crawl', 'last_settings', 'check_list', 'partial_list']
 
-# %% ../nbs/02_filter.ipynb #68379485
+# %% ../nbs/02_filter.ipynb #7755dbed
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
@@ -150,7 +151,7 @@ def score_crawl(
         can = f"This crawl allows: {', '.join(offered)}."
         require(signal in offered, f"The signal {signal} needs {' and '.join(NEEDS[signal])}. {can}")
     source = encoder or default_encoder(crawl, preset)
-    if not isinstance(source, str) or source in [m.name for m in named_models(crawl)] or Path(source).is_dir():
+    if not isinstance(source, str) or Path(source).name != source or source in [m.name for m in named_models(crawl)]:
         source = find_model(crawl, source)
     elif source != "pixels":
         check_model(source, pretrained=True)
@@ -165,7 +166,9 @@ def score_crawl(
         table.attrs |= {"output": folder.stem, "settings": about}
         table.to_parquet(folder / "scores.parquet")
 
-    about: dict[str, Any] = vars(settings) | {"encoder": str(source.original) if isinstance(source, Model) else source}
+    about: dict[str, Any] = vars(settings) | {
+        "encoder": os.path.relpath(source.original, crawl.run.folder) if isinstance(source, Model) else source
+    }
     about |= {"encoder_key": source.key} if isinstance(source, Model) else {}
     about |= {"crawl": crawl.key, "manifest": crawl.folder.name, "glosses": digest(glosses.to_numpy().tolist())}
     folder = crawl.run.output("scores", about, _score, build, force=force)

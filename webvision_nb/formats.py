@@ -4,7 +4,7 @@
 __all__ = ['SPLITS', 'Columns', 'SIDECARS', 'split_of', 'with_split', 'list_table', 'sidecar', 'walk', 'list_folders',
            'index_tar', 'pack', 'image_column', 'index_parquet', 'list_archive', 'list_file', 'list_crawl']
 
-# %% ../nbs/01a_formats.ipynb #4ede8615
+# %% ../nbs/01a_formats.ipynb #44cf0d60
 import json
 import os
 import re
@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 from .core.images import SUFFIXES
 from .core.params import UserError, choose, require
 from .core.store import Run, progress
-from .core.tables import TABLE_SUFFIXES, read_table, standardise
+from .core.tables import ALIASES, TABLE_SUFFIXES, plain_name, read_table, standardise
 
 SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -46,12 +46,15 @@ def with_split(rows: pd.DataFrame, default: str) -> pd.DataFrame:
 
 
 def list_table(table: pd.DataFrame, folder: Path, split: str, columns: Columns, source: str) -> pd.DataFrame:
+    for name in columns.values() if split == "train" else []:
+        choose(name, map(plain_name, table.columns), f"column of {source}")
     rows = standardise(table, columns, source)
     names = ", ".join(map(str, table.columns))
     require("image" in rows, f"{source} has no image column, only {names}. Name it, as in columns=image=photo.")
     paths = rows["image"].str.replace("\\", "/", regex=False)
     file = paths.where(paths.str.match("/|[A-Za-z]:/"), f"{folder}/" + paths)
-    return with_split(rows, split).assign(file=file)
+    # Any other column could be mistaken for one of ours, as the length of a fish for a length in bytes.
+    return with_split(rows.filter([*ALIASES, "source"]), split).assign(file=file)
 
 # %% ../nbs/01a_formats.ipynb #9523241f
 SIDECARS = (".txt", ".json", ".cls")
@@ -63,7 +66,8 @@ def sidecar(name: str, content: bytes) -> dict[str, Any]:
         return {"label" if name.lower().endswith(".cls") else "caption": text}
     try:
         fields = json.loads(text)
-        return {key.lower(): value for key, value in fields.items() if not isinstance(value, dict)}
+        plain = {plain_name(key): value for key, value in fields.items() if not isinstance(value, dict)}
+        return {key: value for key, value in plain.items() if key not in ("offset", "length", "problem")}
     except (ValueError, AttributeError):
         return {"problem": f"{Path(name).name} is not a JSON object"}
 
@@ -89,7 +93,9 @@ def list_folders(root: Path, files: list[Path], columns: Columns) -> pd.DataFram
     for path in files:
         if path.suffix.lower() in SIDECARS:
             beside.setdefault(path.with_suffix(""), []).append(path)
-    images = [path for path in files if path.suffix.lower() in SUFFIXES]
+    # Files that may be pictures are tried as well, so that those we cannot read are reported and not overlooked.
+    maybe = ("", ".jpe", ".heic", ".heif", ".jxl", ".svg")
+    images = [p for p in files if p.suffix.lower() in SUFFIXES or (p.suffix.lower() in maybe and p.parent != root)]
     tops = {path.relative_to(root).parts[0].lower() for path in images if path.parent != root}
     has_splits = any(SPLITS.get(top) == "train" for top in tops)
     # `train` beside `car` and `ship` is a class. Beside `test`, or with folders inside, it is a split.
@@ -161,7 +167,7 @@ def index_parquet(path: Path, folder: Path, columns: Columns) -> pd.DataFrame:
                 yield found["bytes"] or b""
 
     places = pack(images(), folder)
-    table = file.read([name for name in file.schema_arrow.names if name != column]).to_pandas()
+    table = file.read([name for name in file.schema_arrow.names if name not in (column, "problem")]).to_pandas()
     about = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
     for name, feature in about.get("info", {}).get("features", {}).items():
         if isinstance(feature, dict) and "names" in feature:  # a ClassLabel, where -1 means unlabelled

@@ -107,6 +107,8 @@ def produce(
         )
         notes["training_seconds"] = seconds
         save_model(folder, network, crawl.classes, about)
+        taught = {"row": lesson.rows, "class": lesson.targets.labels, "weight": lesson.targets.weights}
+        pd.DataFrame(taught).fillna({"weight": 1.0}).to_parquet(folder / "lesson.parquet")
         write_csv(pd.DataFrame(history), folder / "history.csv")
         write_json(folder / "metrics.json", measure(crawl, Model(folder), device))
 

@@ -36,7 +36,7 @@ def find_model(crawl: Crawl, model: Model | str | Path) -> Model:
     """A model from its name in the run folder, or from the path of its folder."""
     if isinstance(model, Model):
         return model
-    for folder in (crawl.run.folder / "models" / model, Path(model)):
+    for folder in (crawl.run.folder / "models" / model, crawl.run.folder / model, Path(model)):
         if (folder / "config.json").is_file():
             return Model(folder)
     names = [found.name for found in named_models(crawl)]

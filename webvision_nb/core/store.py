@@ -140,8 +140,8 @@ class Run:
                 leftover.unlink()
         return folder
 
-    def _set_aside(self, folder: Path) -> None:
-        folder.rename(self.folder / "outputs" / f"replaced-{folder.name}-{time.time_ns()}")
+    def _set_aside(self, folder: Path) -> Path:
+        return folder.rename(self.folder / "outputs" / f"replaced-{folder.name}-{time.time_ns()}")
 
     def publish(self, source: Path, name: str) -> Path:
         """Copy an output, or one file of it, to a name in the run folder."""
@@ -163,7 +163,9 @@ class Run:
                 if original and _listing(original) == _listing(target):
                     target.rename(retired)
                 else:  # the only copy, or one that somebody added to
-                    self._set_aside(target)
+                    original = self._set_aside(target)
+                if original != source:
+                    print(f"{name} now holds a new result. The earlier one is kept in outputs/{original.name}.")
             staged.rename(target)
             shutil.rmtree(retired, ignore_errors=True)
         return target
