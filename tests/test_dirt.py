@@ -198,6 +198,12 @@ def test_classes_csv_settles_letter_case(root):
     assert load(root).classes == ["Cat", "dog"]
 
 
+def test_accents_and_ranks_as_other_programs_write_them(root):
+    write_crawl(root, ["caf\u00e9", "cafe\u0301", "tea", "tea"], rank=["1.0", "2,0", "1.2E+01", "n/a"])
+    crawl = load(root)
+    assert crawl.classes == ["caf\u00e9", "tea"] and crawl.manifest["rank"].fillna(0).tolist() == [1, 2, 12, 0]
+
+
 def test_limits(root, monkeypatch):
     write_crawl(root, LABELS, title=["x" * 100_001, *"y" * 19])
     assert "longer than the limit" in load(root).rejected["reason"][0]

@@ -3,9 +3,8 @@
 # %% auto #0
 __all__ = ['MAX_TEXT', 'MAX_CLASSES', 'read_classes', 'set_problem', 'labels_from_text', 'tidy']
 
-# %% ../nbs/01d_labels.ipynb #cd7dbac0
+# %% ../nbs/01d_labels.ipynb #18a18751
 import re
-import unicodedata
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -77,7 +76,7 @@ def _infer_labels(rows: pd.DataFrame, classes: pd.DataFrame) -> None:
 # %% ../nbs/01d_labels.ipynb #6445f42f
 def _respell(rows: pd.DataFrame, classes: pd.DataFrame) -> None:
     def fold(label: str) -> str:
-        return " ".join(unicodedata.normalize("NFC", label).casefold().split())
+        return " ".join(label.casefold().split())
 
     listed = set(classes["label"])
     spellings: dict[str, list[str]] = {}
@@ -95,9 +94,11 @@ def _respell(rows: pd.DataFrame, classes: pd.DataFrame) -> None:
 
 
 def _ranks(text: pd.Series) -> pd.Series:
-    text = text.mask(text.str.lower().isin(["", "na", "n/a", "nan", "null", "none", "-"]))
+    text = text.str.normalize("NFKC").mask(text.str.lower().isin(["", "na", "n/a", "nan", "null", "none", "-"]))
     # 1,000 and 1.000 could each be one or a thousand.
-    odd = text[~text.str.fullmatch(r"\d+([.,]0{1,2})?").fillna(True) & text.notna()].tolist()
+    odd = text[
+        ~text.str.fullmatch(r"[0-9]+([.,]0{1,2}|([.,][0-9]+)?[eE]\+?[0-9]{1,2})?").fillna(True) & text.notna()
+    ].tolist()
     require(not odd, f"A rank must be a whole number in plain digits, but the rank column holds {odd[:3]}.")
     return pd.to_numeric(text.str.replace(",", ".")).astype("float64")
 
@@ -112,6 +113,8 @@ def tidy(listing: pd.DataFrame, classes: pd.DataFrame) -> tuple[pd.DataFrame, pd
     train = rows["split"] == "train"
     require(train.any(), "The crawl is empty: it has no training rows. Add some to its table or folders.")
     classes = classes.reindex(columns=["label", "wnid", "gloss"]).astype("string[pyarrow]").fillna("")
+    for table in (rows, classes):  # é can be stored as one character or as two
+        table["label"] = table["label"].str.normalize("NFC")
     set_problem(rows, rows["image"] == "", "no image is named")
     for name in (*TEXT, "label"):
         too_long = rows[name].str.len() > MAX_TEXT

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['EXACT_UP_TO', 'centred', 'nearest', 'neighbour_graph', 'propagate', 'own_column', 'rescaled', 'blend', 'probe']
 
-# %% ../nbs/02d_pixels.ipynb #89118e40
+# %% ../nbs/02d_pixels.ipynb #b6063872
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,7 +15,7 @@ from sklearn.preprocessing import normalize
 
 from .core.metrics import blocks
 from .core.store import Array, progress
-from .report_signals import Table, fold_table, folds_of, held_out
+from .report_signals import Table, discriminant, fold_table, folds_of
 
 # %% ../nbs/02d_pixels.ipynb #c039eb2d
 EXACT_UP_TO = 60_000
@@ -103,17 +103,27 @@ def _with_kernel_features(features: Array) -> Array:
     return np.hstack([0.3 * features, kernel - kernel.mean(axis=0)])
 
 
-def probe(features: Array, labels: Array, classes: int, groups: Array) -> Table:
+def _corrected(features: Array, labels: Array, classes: int, voting: Array) -> tuple[Array, Array]:
+    """Every row's likeliest class and its fit to that class, by a discriminant fitted on the `voting` rows."""
+    first = fold_table(features, np.zeros(len(labels)), [discriminant(features, labels, classes, voting * 1.0)])
     corrected, strength = labels.copy(), np.zeros(len(labels))
-    for part, fits in rescaled(held_out(features, labels, classes, groups), labels, classes)():
+    for part, fits in rescaled(first, labels, classes)():
         corrected[part] = (fits + 0.2 * (np.arange(classes) == labels[part, None])).argmax(axis=1)
         strength[part] = fits[np.arange(len(fits)), corrected[part]].clip(0.05, 1)
-    inputs, folds = _with_kernel_features(features), folds_of(groups)
-    targets = sparse.csr_array((strength, (np.arange(len(labels)), corrected)), (len(labels), classes), np.float32)
-    sums = [
-        (inputs[rows].T @ inputs[rows], (targets[rows].T @ inputs[rows]).T) for rows in np.equal.outer(range(5), folds)
-    ]
-    square, cross = (np.sum(parts, axis=0) for parts in zip(*sums, strict=True))
-    ridge = np.eye(len(square), dtype=np.float32)
-    fitted = [(np.linalg.solve(square - a + ridge, cross - b), np.zeros(classes)) for a, b in sums]
-    return rescaled(fold_table(inputs, folds, fitted), corrected, classes)
+    return corrected, strength
+
+
+def probe(features: Array, labels: Array, classes: int, groups: Array) -> Table:
+    inputs, folds, final, fitted = _with_kernel_features(features), folds_of(groups), labels.copy(), []
+    square = inputs.T @ inputs + np.eye(inputs.shape[1], dtype=np.float32)
+    for held in np.equal.outer(range(5), folds):
+        # Correcting afresh for each fold keeps a row's label from reaching its own fit through the other rows.
+        corrected, strength = _corrected(features, labels, classes, ~held)
+        final[held] = corrected[held]
+        targets = sparse.csr_array(
+            (strength * ~held, (corrected, np.arange(len(labels)))), (classes, len(labels)), np.float32
+        )
+        fitted.append(
+            (np.linalg.solve(square - inputs[held].T @ inputs[held], (targets @ inputs).T), np.zeros(classes))
+        )
+    return rescaled(fold_table(inputs, folds, fitted), final, classes)

@@ -91,15 +91,15 @@ def siglip_signal(
     signal, overrule = np.full((2, len(rows)), np.nan)
     signal[sample] = matches(seen, labels[sample])
 
-    standing = pd.Series(np.minimum(means(seen, labels[sample]), signal[sample])).groupby(labels[sample])
+    standing = pd.Series(means(seen, labels[sample])).groupby(labels[sample])
     typical = standing.median()[standing.size() >= 5]
-    doubted = typical.index[typical < 0.75] if typical.median() > 1.5 else []
+    doubted = typical.index[typical < 0.4] if typical.median() > 1 else []
     for label in doubted:
         if glosses["source"][label] in ("classes.csv", "WordNet id"):
             whole = members[label][:5000]
             pictures = model.images(rows[whole])
             signal[whole] = matches(pictures, labels[whole])
-            stands = np.minimum(means(pictures, labels[whole]), signal[whole])
-            if np.median(stands) < 1 and (stands > 2.5).sum() >= max(3, 0.05 * len(whole)):
-                overrule[whole] = 3 * (stands - 1.5)
+            stands = means(pictures, labels[whole])
+            if np.median(stands) < 0.4 and (stands > 2).sum() >= max(3, 0.1 * len(whole)):
+                overrule[whole] = 3 * (stands - 1.2)
     return signal, overrule, [glosses["label"][label] for label in doubted]

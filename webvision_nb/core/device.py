@@ -36,7 +36,6 @@ def pick_device(name: str | torch.device = "auto") -> torch.device:
     number = number or "0"
     require(number.isdigit() and int(number) < count, f"There is no {text}: torch sees {count} GPUs. Use device=cpu.")
     torch.cuda.set_device(int(number))
-    torch.backends.cudnn.benchmark = True
     return torch.device("cuda", int(number))
 
 

@@ -151,7 +151,9 @@ def fit(
     first, (ahead, now) = state["step"], tee(_steps(sampler, schedule, batch_size, state["step"]))
     batches = progress(zip(inputs(ahead, batch_size), now, strict=True), "Training", total, initial=first)
     network.train()
-    with memory_advice("Raise accumulate, which keeps the effective batch, or lower batch_size or image_size."):
+    advice = memory_advice("Raise accumulate, which keeps the effective batch, or lower batch_size or image_size.")
+    # Timing cuDNN's kernels pays only here, where every batch has one shape.
+    with advice, torch.backends.cudnn.flags(enabled=True, benchmark=True):
         for step, (batch, (rows, rng)) in enumerate(batches, first):
             # Dropout draws from torch's generator, which has to follow the step too.
             generator = (
