@@ -1,3 +1,4 @@
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +14,14 @@ from webvision_nb.core.sampling import top_k
 from webvision_nb.glosses import class_glosses, class_parents, wordnet
 from webvision_nb.gold import auroc, signal_table
 from webvision_nb.quality import compare_filters
-from webvision_nb.report_signals import confident_joint, density_signal, prototype_signal
+from webvision_nb.report_signals import (
+    calibrated,
+    confident_joint,
+    confusion_verdict,
+    density_signal,
+    held_out,
+    prototype_signal,
+)
 from webvision_nb.text import TEXT_ENCODER, embed
 
 
@@ -117,6 +125,17 @@ def test_density_and_prototype_prefer_typical_rows():
     assert np.all(np.diff([density[subsets == n].mean() for n in range(3)]) < 0)
     rank = right + np.random.default_rng(0).normal(size=len(right))
     assert roc_auc_score(right, prototype_signal(features, given, rank)) > 0.95
+
+
+def test_5000_classes_need_no_dense_table():
+    rng, labels = np.random.default_rng(0), np.arange(50_000) // 10
+    features = pixels.centred(rng.normal(size=(5000, 16))[labels] + rng.normal(0, 0.2, (50_000, 16)))
+    tracemalloc.start()
+    predicted = calibrated(held_out(features, labels, 5000, np.arange(50_000)), labels)
+    passed, _ = confusion_verdict(predicted, labels, 5000)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert passed.mean() > 0.95 and peak < 50_000 * 5000 * 4 / 2
 
 
 def test_approximate_neighbours_are_mostly_the_exact_ones(monkeypatch):

@@ -26,7 +26,14 @@ def _own_kernel() -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as scratch:
         spec = Path(scratch) / "kernels" / "python3" / "kernel.json"
         spec.parent.mkdir(parents=True)
-        argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}", "--IPKernelApp.log_level=ERROR"]
+        argv = [
+            sys.executable,
+            "-m",
+            "ipykernel_launcher",
+            "-f",
+            "{connection_file}",
+            "--IPKernelApp.log_level=CRITICAL",
+        ]
         spec.write_text(json.dumps({"argv": argv, "display_name": "Python 3", "language": "python"}))
         os.environ["JUPYTER_PATH"] = scratch
         try:

@@ -1,0 +1,29 @@
+import importlib
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def test_the_readmes_example_runs(tiny_data, tmp_path, monkeypatch):
+    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    # The same lines, on a smaller crawl and with the demo's cheap features.
+    monkeypatch.setattr("webvision_nb.filter.IMAGE_ENCODER", "pixels")
+    names = {}
+    exec(code.replace('"demo"', repr(str(tiny_data))).replace("epochs=8", "epochs=1"), names)
+    assert len(names["answers"]) == 720
+
+
+def test_every_function_in_the_map_of_claims_exists():
+    found = re.findall(r"`([a-z_.]+)\.(\w+)`", (ROOT / "docs/reports.md").read_text())
+    assert len(found) > 40
+    assert [
+        name for module, name in found if not hasattr(importlib.import_module(f"webvision_nb.{module}"), name)
+    ] == []
+
+
+def test_links_lead_somewhere():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("nbs/*.ipynb")]:
+        for target in re.findall(r"\]\(([\w./-]+\.(?:md|ipynb|csv|png))", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
