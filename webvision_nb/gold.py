@@ -49,5 +49,5 @@ def signal_table(crawl: Crawl, scores: pd.DataFrame) -> pd.DataFrame:
     columns = {name: scores[name] for name in [*scores.attrs["signals"], "score"]}
     if (crawl.training["tags"] != "").any():
         columns = {"fewer tags (control)": -crawl.training["tags"].str.count(r"\S+")} | columns
-    rows = [{"signal": name, "auroc": auroc(values, labels, verdicts)} for name, values in columns.items()]
+    rows = [{"signal": n, "covers": v.notna().mean(), "auroc": auroc(v, labels, verdicts)} for n, v in columns.items()]
     return pd.DataFrame([*rows, {"signal": "keep", "f1": f1_of_drops(scores["keep"], verdicts)}])

@@ -105,8 +105,7 @@ def odds_from_fits(fits: TopK, right: Array, ceiling: float, overlap: float) -> 
     # Where pictures carry several labels, a good fit to another class is no evidence against this one.
     unfit = min(share_like(own, second, float(np.median(second))), ceiling)
     overlapping = with_mean(10 * own, 1 - max(unfit, 1 - expit(exclusive).mean(), 1e-4))
-    share = min(1.0, overlap / 0.05)
-    return (1 - share) * exclusive + share * overlapping
+    return (1 - overlap) * exclusive + overlap * overlapping
 
 # %% ../nbs/02e_score.ipynb #a54fd9a8
 def normal_scores(values: Array, labels: Array) -> Array:
@@ -157,8 +156,9 @@ def judge_with_pixels(
     on_topic = on_topic_chance(fits) if absolute else np.ones(len(labels))
     posterior, floor = true_classes(fits, classes, on_topic)
     odds = posterior[:, 0] - logsumexp(posterior[:, 1:], axis=1)
+    # From 0 where classes exclude one another, to 1 where a twentieth of the pictures carry several labels.
+    overlap = min(1.0, pd.Series(labels).groupby(groups).nunique().gt(1).mean() / 0.05)
     if absolute:
-        overlap = pd.Series(labels).groupby(groups).nunique().gt(1).mean()
         odds = odds_from_fits(fits, posterior[:, 0] + np.log(on_topic), 3 * floor + 1 - on_topic.mean(), overlap)
     # A class of a few pictures gives the pixels nothing to learn from.
     small = np.bincount(labels)[labels] < 8
@@ -167,7 +167,7 @@ def judge_with_pixels(
     trust = learn_trust(columns, expit(odds))
     best = 1 + posterior[:, 1:].argmax(axis=1)[:, None]
     chance, fit, other = (np.take_along_axis(table, best, 1)[:, 0] for table in (posterior, fits.chances, fits.classes))
-    rival = np.where((chance > np.log(0.5)) & ((fit > 0.45) | (not absolute)) & ~small, other, -1)
+    rival = np.where((chance > np.log(0.5)) & ((fit > 0.45 + 0.25 * overlap) | (not absolute)) & ~small, other, -1)
     return Judgement(odds + columns @ trust, rival, dict(zip(names, trust.tolist(), strict=True)), True)
 
 # %% ../nbs/02e_score.ipynb #793b676f

@@ -75,6 +75,8 @@ def show_intervals(names: Sequence[str], table: pd.DataFrame, column: str, label
     _, axis = plt.subplots(figsize=(7, 0.8 + 0.25 * len(table)))
     axis.hlines(range(len(table)), table["low"], table["high"], color="grey")
     axis.plot(table[column], range(len(table)), "o")
+    if column == "gain":
+        axis.axvline(0, color="black", linewidth=0.8)
     axis.set_yticks(range(len(table)), list(names))
     axis.set(xlabel=label, ylim=(len(table) - 0.5, -0.5))
     plt.show()
