@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Row', 'race', 'time_loader', 'time_text', 'time_ten_crops', 'time_refit']
 
-# %% ../nbs/12a_speed.ipynb #d6ef7136
+# %% ../nbs/12a_speed.ipynb #3ab0af2c
 import statistics
 import tempfile
 import time
@@ -21,7 +21,7 @@ from torchvision import transforms
 
 from .core.augment import Augmentation, TrainingImages
 from .core.crawl import Crawl
-from .core.device import autocast, cores
+from .core.device import autocast, cores, one_thread
 from .core.metrics import interval
 from .core.model import Model, Predictor, view_of
 from .core.params import require
@@ -85,7 +85,10 @@ def time_loader(crawl: Crawl, device: torch.device, images: int, rounds: int) ->
 
     def theirs() -> int:
         options = {"is_training": True, "color_jitter": 0.4, "num_workers": cores(), "persistent_workers": False}
-        return sum(len(x) for x, _ in create_loader(_Files(crawl, rows), (3, 224, 224), 64, device=device, **options))
+        with one_thread():  # which helps timm as it helps us
+            return sum(
+                len(x) for x, _ in create_loader(_Files(crawl, rows), (3, 224, 224), 64, device=device, **options)
+            )
 
     times, counts = race([ours, theirs], rounds)
     assert counts == [len(rows)] * 2

@@ -4,7 +4,7 @@
 __all__ = ['MEAN', 'STD', 'GREY', 'COLOUR_AXES', 'COLOUR_SPREAD', 'Step', 'CPU_BUDGET', 'random_boxes', 'recolour', 'normalise',
            'Augmentation', 'TrainingImages']
 
-# %% ../../nbs/core/augment.ipynb #e2a36228
+# %% ../../nbs/core/augment.ipynb #ea31fb16
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .device import send
+from .device import one_thread, send
 from .images import Source
 from .loader import cut_box, deliver, worker_count
 from .store import Array, progress
@@ -89,11 +89,6 @@ Step = tuple[Array, np.random.Generator]  # the rows of a batch, and its random 
 CPU_BUDGET = 2 << 30
 
 
-def _mirror(source: Source, box: Sequence[float], size: int) -> Tensor:
-    # index_select moves whole pixels, and is several times faster than flip on bytes.
-    return cut_box(source, box, size).view(size, size, 3).index_select(1, torch.arange(size - 1, -1, -1))
-
-
 class TrainingImages:
     """Augmented batches of `sources`, whose widths and heights are the rows of `sizes`."""
 
@@ -119,7 +114,9 @@ class TrainingImages:
         for pixels, rng in self._from_memory(steps) if self.resident else self._from_files(steps, batch_size):
             factors = rng.uniform(1 - settings.jitter, 1 + settings.jitter, (len(pixels), 3))
             light = (rng.normal(0, settings.lighting, (len(pixels), 3)) * COLOUR_SPREAD) @ COLOUR_AXES.T
-            yield recolour(pixels, factors, light, settings.mean, settings.std)
+            with one_thread(not self.resident and self.device.type == "cpu"):
+                batch = recolour(pixels, factors, light, settings.mean, settings.std)
+            yield batch
 
     def _draw(self, rows: Array, rng: np.random.Generator) -> tuple[Array, Array]:
         return random_boxes(self.aspects[rows], self.augmentation.min_area, rng), rng.random(len(rows)) < 0.5
@@ -128,7 +125,7 @@ class TrainingImages:
         size, (ahead, now) = self.augmentation.size, tee(steps)
         jobs = (
             [
-                (self.sources[row], partial(_mirror if flip else cut_box, box=box.tolist(), size=size))
+                (self.sources[row], partial(cut_box, box=box.tolist(), size=size, flip=flip))
                 for row, box, flip in zip(rows, *self._draw(rows, rng), strict=True)
             ]
             for rows, rng in ahead

@@ -30,13 +30,14 @@ def resize(image: Image.Image, height: int, width: int, mode: str = "bilinear") 
     return pixels
 
 
-def cut_box(source: Source, box: Sequence[float], size: int) -> Tensor:
+def cut_box(source: Source, box: Sequence[float], size: int, flip: bool = False) -> Tensor:
     """A square of `size` pixels from a box: left, top, width and height, as shares of the image."""
     left, top, across, down = box
     image = open_image(source, size / min(across, down))
     width, height = max(1, round(across * image.width)), max(1, round(down * image.height))
     x, y = min(round(left * image.width), image.width - width), min(round(top * image.height), image.height - height)
-    return resize(image.crop((x, y, x + width, y + height)), size, size)
+    crop = image.crop((x, y, x + width, y + height))
+    return resize(crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flip else crop, size, size)
 
 # %% ../../nbs/core/loader.ipynb #4351cfeb
 @dataclass(frozen=True)
