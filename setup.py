@@ -19,9 +19,13 @@ setup(
     install_requires=settings["requirements"].split(),
     extras_require={"dev": settings["dev_requirements"].split()},
     entry_points={"console_scripts": settings["console_scripts"].split()},
-    # The notebooks ship as a sub-package, because `webvision run` executes them.
-    packages=["webvision_nb", "webvision_nb.core", "webvision_nb.nbs"],
-    package_dir={"webvision_nb.nbs": "nbs"},
-    package_data={"webvision_nb": ["assets/*"], "webvision_nb.nbs": ["*.ipynb", "core/*.ipynb"]},
+    # The notebooks ship as a sub-package, because `webvision run` executes them. They show the stored results.
+    packages=["webvision_nb", "webvision_nb.core", "webvision_nb.nbs", "webvision_nb.results"],
+    package_dir={"webvision_nb.nbs": "nbs", "webvision_nb.results": "docs/results"},
+    package_data={
+        "webvision_nb": ["assets/*"],
+        "webvision_nb.nbs": ["*.ipynb", "core/*.ipynb"],
+        "webvision_nb.results": ["*.csv"],
+    },
     include_package_data=False,
 )

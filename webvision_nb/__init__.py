@@ -19,6 +19,11 @@ _HOMES = {
     "distill_model": "distill",
     "make_ensemble": "ensemble",
     "run_challenge": "challenge",
+    "run_tricks": "tricks",
+    "run_transfer": "transfer",
+    "run_clam": "clam",
+    "run_recipe": "recipe",
+    "export_data": "export",
     "load_classifier": "classifier",
 }
 

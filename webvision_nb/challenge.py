@@ -3,30 +3,27 @@
 # %% auto #0
 __all__ = ['select_entries', 'plan_challenge', 'Challenge', 'run_challenge']
 
-# %% ../nbs/07_challenge.ipynb #224b378d
+# %% ../nbs/07_challenge.ipynb #1e60313d
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 from .core.crawl import Crawl
 from .core.device import pick_device
-from .core.metrics import accuracy, class_weights, interval
-from .core.networks import Architecture, Network
+from .core.metrics import accuracy, interval, paired_gain
+from .core.networks import Architecture, size_and_cost
 from .core.params import as_list, choose, require
 from .core.presets import Options, read_options
 from .core.store import Array, read_json
 from .core.tables import write_csv
 from .engine import Engine, lacking_signals, needed_models
-from .ensemble import fit_ensemble, ranks_on_test
+from .ensemble import Ensemble, fit_ensemble, ranks_on_test, save_ensemble
 from .entries import ENTRIES, INGREDIENTS, PLAIN, PUBLISHED_TOP5, RECIPES
-from .finetune import larger_size
+from .finetune import further_epochs, larger_size
 from .fusion import FUSIONS
 from .gold import read_gold
 from .train import choose_architecture, choose_schedule
@@ -46,15 +43,7 @@ def _results_wanted(crawl: Crawl, entries: Sequence[str]) -> tuple[list[str], di
     controls = [PLAIN, *["gold"] * (everything and bool((read_gold(crawl) == "right").any()))]
     return [*entries, *controls], INGREDIENTS if everything else {}
 
-# %% ../nbs/07_challenge.ipynb #21a3be01
-@cache
-def _forward_flops(architecture: Architecture, classes: int) -> int:
-    network = Network(architecture, classes).eval()
-    with torch.no_grad(), FlopCounterMode(display=False) as counter:
-        network(torch.zeros(1, 3, architecture.image_size, architecture.image_size))
-    return counter.get_total_flops()
-
-
+# %% ../nbs/07_challenge.ipynb #962249b0
 def plan_challenge(crawl: Crawl, team: str = "all", entry: str | int = "all", **options: Any) -> pd.DataFrame:
     """The models that a run would train, in order, with their cost in TFLOPs."""
     chosen = read_options(options)
@@ -73,12 +62,12 @@ def plan_challenge(crawl: Crawl, team: str = "all", entry: str | int = "all", **
             epochs = choose_schedule(architecture, False, count, chosen).epochs
         else:
             architecture, epochs = shapes[recipe.parents[0]]
-            epochs = max(1, epochs // 6)
+            epochs = further_epochs(epochs)
         if recipe.step == "enlarge":
             architecture = replace(architecture, image_size=larger_size(architecture.image_size))
         shapes[name] = architecture, epochs
         passes = 1 if recipe.step == "refit" else 3 * epochs
-        cost = passes * count * _forward_flops(architecture, len(crawl.classes)) / 1e12
+        cost = passes * count * size_and_cost(architecture, len(crawl.classes))[1] / 1e12
         about = {"model": name, "step": recipe.step, "network": architecture.model, "px": architecture.image_size}
         table.append(about | {"rows": count, "epochs": None if recipe.step == "refit" else epochs, "tflops": cost})
     return pd.DataFrame(table)
@@ -95,18 +84,12 @@ def _ranks(engine: Engine, result: str) -> Array:
     return ranks_on_test(engine.crawl, engine.member(name), views or "centre", pick_device(engine.options.device))
 
 
-def _gain(ranks: Array, without: Array, labels: Array) -> dict[str, float]:
-    change = (ranks == 0).astype(int) - (without == 0)
-    low, high = interval(change, labels)
-    return {"gain": float(change @ class_weights(labels)), "low": low, "high": high}
-
-
 def _leaderboard_row(engine: Engine, name: str, labels: Array) -> dict[str, Any]:
     ranks, models = _ranks(engine, name), [engine.model(model) for model in needed_models(name)]
     team, entry = name.split("/") if name in ENTRIES else ("control", "plain" if name == PLAIN else name)
     low, high = interval(ranks == 0, labels)
     seconds = sum(read_json(model.folder / "record.json")["training_seconds"] for model in models)
-    gain = _gain(ranks, _ranks(engine, PLAIN), labels)
+    gain = paired_gain(ranks == 0, _ranks(engine, PLAIN) == 0, labels)
     return {
         **{"team": team, "entry": entry, **accuracy(ranks, labels), "low": low, "high": high},
         **{"gain": gain["gain"], "gain_low": gain["low"], "gain_high": gain["high"]},
@@ -124,7 +107,7 @@ def _ingredient_rows(engine: Engine, ingredients: dict[str, tuple[str, str]], la
         if lacking and result in RECIPES and RECIPES[result].step == "train":
             table.append(row | {"note": f"not tested: the crawl has no {lacking[0]}"})
         else:
-            table.append(row | _gain(_ranks(engine, result), _ranks(engine, control), labels))
+            table.append(row | paired_gain(_ranks(engine, result) == 0, _ranks(engine, control) == 0, labels))
     if ingredients:
         eight = [engine.member(name) for name in ENTRIES["y_y/1"].members]
         fused = {
@@ -132,12 +115,17 @@ def _ingredient_rows(engine: Engine, ingredients: dict[str, tuple[str, str]], la
         }
         for fusion in list(FUSIONS)[1:]:
             row = {"ingredient": f"fusion: {fusion}", "against": "average of the same eight"}
-            table.append(row | _gain(fused[fusion], fused["average"], labels))
+            table.append(row | paired_gain(fused[fusion] == 0, fused["average"] == 0, labels))
     return table
 
 
-def run_challenge(crawl: Crawl, team: str = "all", entry: str | int = "all", **options: Any) -> Challenge:
-    """Train and measure the chosen entries, and write `leaderboard.csv` and `ingredients.csv`."""
+def run_challenge(
+    crawl: Crawl, team: str = "all", entry: str | int = "all", *, save: bool = False, **options: Any
+) -> Challenge:
+    """Train and measure the chosen entries, and write `leaderboard.csv` and `ingredients.csv`.
+
+    With `save`, each entry also goes to `ensembles/<team>-<entry>`, where it can predict.
+    """
     chosen: Options = read_options(options)
     results, ingredients = _results_wanted(crawl, select_entries(team, entry))
     engine, labels = Engine(crawl, chosen), crawl.labels[crawl.rows("test")]
@@ -153,4 +141,8 @@ def run_challenge(crawl: Crawl, team: str = "all", entry: str | int = "all", **o
     folder = crawl.run.output("challenge", {"models": models, "board": board.to_dict()}, run_challenge, build)
     for name in tables:
         crawl.run.publish(folder / name, name)
+    for name in select_entries(team, entry) if save else []:
+        member, device = engine.member(name), pick_device(chosen.device)
+        assert isinstance(member, Ensemble)
+        save_ensemble(crawl, member, ENTRIES[name].fusion, name.replace("/", "-"), device, chosen.force)
     return Challenge(board, added)

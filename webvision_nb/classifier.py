@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Images', 'list_images', 'Classifier', 'load_classifier']
 
-# %% ../nbs/06b_classifier.ipynb #1f4b6b40
+# %% ../nbs/06b_classifier.ipynb #e068e4b7
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,13 +15,14 @@ from PIL import Image
 
 from .core.device import pick_device
 from .core.images import SUFFIXES, Source
-from .core.loader import view_batches
+from .core.loader import cut_view, view_batches
 from .core.model import Model, Predictor, by_crops, crop_features, view_of
 from .core.params import UserError, require
 from .core.shelf import shelved
 from .core.store import FORMAT, Array, progress, read_json
 from .formats import walk
 from .fusion import Fused, retrieve
+from .portable import plain_members, write_onnx
 
 Images = str | Path | Image.Image | Iterable[str | Path | Image.Image]
 
@@ -114,6 +115,14 @@ class Classifier:
         table = pd.DataFrame(rows, columns=["image", "label", "confidence"])
         table.attrs["unreadable"] = {names[position]: reason for position, reason in unreadable.items()}
         return table
+
+    def export_onnx(self, path: str | Path) -> None:
+        write_onnx(self.folder, Path(path).expanduser())
+
+    def preprocess(self, images: Images) -> Array:
+        """The crops that the exported ONNX model takes: bytes of images × size × size × 3."""
+        view = view_of(plain_members(self.folder)[0][0].architecture)
+        return torch.cat([cut_view(source, view) for source in list_images(images)]).numpy()
 
 
 def load_classifier(path: str | Path, device: str = "auto") -> Classifier:

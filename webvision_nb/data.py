@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['assign_uses', 'hash_table', 'load_crawl', 'describe_crawl']
 
-# %% ../nbs/01_data.ipynb #0e3a63a5
+# %% ../nbs/01_data.ipynb #5dbbb9b3
 import os
 import stat
 from collections.abc import Mapping
@@ -218,7 +218,10 @@ def load_crawl(
     )
     simulated = isinstance(data, str) and data == "demo"
     key = read_json(folder / "crawl.json")["key"]
-    return Crawl(run, folder, home, manifest, classes, rejected, key, has_images, simulated)
+    origin = {} if isinstance(data, pd.DataFrame) else {"data": str(data)}
+    origin |= {"run_dir": str(run_dir or ""), "subset": subset or "", "columns": ",".join(map("=".join, names.items()))}
+    origin = {name: value for name, value in origin.items() if value}
+    return Crawl(run, folder, home, manifest, classes, rejected, key, has_images, simulated, origin)
 
 
 def describe_crawl(crawl: Crawl) -> str:

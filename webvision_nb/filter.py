@@ -4,7 +4,7 @@
 __all__ = ['IMAGE_ENCODER', 'NEEDS', 'FAULTS', 'REPORT_LISTS', 'available_signals', 'check_signals', 'default_encoder',
            'score_crawl', 'last_settings', 'check_list', 'partial_list']
 
-# %% ../nbs/02_filter.ipynb #7755dbed
+# %% ../nbs/02_filter.ipynb #246b49b9
 import os
 import re
 from collections.abc import Iterable
@@ -25,7 +25,9 @@ from .core.params import as_list, choose, require
 from .core.presets import pick_preset
 from .core.shelf import find_model, named_models
 from .core.store import Array, check_name, digest
+from .core.tables import write_csv
 from .glosses import class_glosses
+from .overrules import current_overrules, obey
 from .report_signals import percentile, rank_signal
 from .siglip import siglip_signal
 from .text import TEXT_ENCODER, captions, embed, embedding_match, other_classes, tfidf_match
@@ -129,6 +131,18 @@ def _score(crawl: Crawl, glosses: pd.DataFrame, settings: _Settings, device: tor
     table.attrs = about
     return table
 
+# %% ../nbs/02_filter.ipynb #19cae700
+def _overruled(crawl: Crawl, scored: Path, decisions: pd.DataFrame, force: bool) -> Path:
+    def build(folder: Path) -> None:
+        table = obey(pd.read_parquet(scored / "scores.parquet"), decisions)
+        table.attrs["output"] = folder.stem
+        table.to_parquet(folder / "scores.parquet")
+        write_csv(decisions, folder / "overrules.csv")
+
+    print(f"Obeying {len(decisions):,} decisions in overrules.csv.")
+    settings = {"scores": scored.name, "decisions": digest(decisions.reset_index().to_numpy().tolist())}
+    return crawl.run.output("scores", settings, obey, build, force=force)
+
 # %% ../nbs/02_filter.ipynb #e3b4e119
 def score_crawl(
     crawl: Crawl,
@@ -171,7 +185,10 @@ def score_crawl(
     }
     about |= {"encoder_key": source.key} if isinstance(source, Model) else {}
     about |= {"crawl": crawl.key, "manifest": crawl.folder.name, "glosses": digest(glosses.to_numpy().tolist())}
+    decisions = current_overrules(crawl)
     folder = crawl.run.output("scores", about, _score, build, force=force)
+    if len(decisions):
+        folder = _overruled(crawl, folder, decisions, force)
     crawl.run.publish(folder / "scores.parquet", target)
     return pd.read_parquet(folder / "scores.parquet")
 

@@ -4,14 +4,13 @@
 __all__ = ['Inputs', 'Setup', 'choose_architecture', 'choose_schedule', 'curve_rows', 'produce', 'image_setup', 'train_on',
            'train_model', 'results_table', 'check_wanted', 'latest_or_new', 'gains_table']
 
-# %% ../nbs/03_train.ipynb #d52105c9
+# %% ../nbs/03_train.ipynb #db7a290b
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
@@ -22,7 +21,7 @@ from .core.device import pick_device
 from .core.inference import measure, predictions
 from .core.loader import view_batches
 from .core.loop import Schedule, fit
-from .core.metrics import accuracy, interval, label_ranks, read_out
+from .core.metrics import accuracy, label_ranks, paired_gain, read_out
 from .core.model import Model, crop_features, save_model, view_of
 from .core.networks import Architecture, Network, check_model, has_fixed_size, timm_config
 from .core.params import require
@@ -84,6 +83,7 @@ def produce(
     setup: Callable[[torch.device], Setup],
     options: Options,
     snapshots: Sequence[int] = (),
+    teacher: Model | None = None,
 ) -> Model:
     """Train a model unless it exists. `about` holds every setting that `setup` depends on."""
     name, device = options.name or name + f"-seed{options.seed}" * bool(options.seed), pick_device(options.device)
@@ -102,8 +102,9 @@ def produce(
             return accuracy(label_ranks(logits(), labels), labels)
 
         checkpoint = folder / "checkpoint.pt"
+        guide = teacher.network(device).requires_grad_(False) if teacher else None
         history, seconds = fit(
-            learner, inputs, lesson.targets, lesson.sampler, schedule, device, checkpoint, after_epoch
+            learner, inputs, lesson.targets, lesson.sampler, schedule, device, checkpoint, after_epoch, guide
         )
         notes["training_seconds"] = seconds
         save_model(folder, network, crawl.classes, about)
@@ -112,15 +113,15 @@ def produce(
         write_csv(pd.DataFrame(history), folder / "history.csv")
         write_json(folder / "metrics.json", measure(crawl, Model(folder), device))
 
-    settings = about | {"lesson": lesson.key, "snapshots": list(snapshots)}
+    settings = about | {"lesson": lesson.key, "snapshots": list(snapshots), "teacher": teacher and teacher.key}
     folder = crawl.run.output("model", settings, [produce, setup], build, notes=notes, force=options.force)
     if options.publish:
         shelve(crawl.run, folder, "models", name)
     return Model(folder, name)
 
 
-def image_setup(crawl: Crawl, network: Network, rows: Array, device: torch.device) -> Setup:
-    """Train the whole network on augmented images."""
+def image_setup(crawl: Crawl, network: Network, rows: Array, device: torch.device, **changes: Any) -> Setup:
+    """Train the whole network on images, with its preset's augmentation and any `changes` to that."""
     architecture, network = network.architecture, network.place(device)
     preset = PRESETS[architecture.scale]
     augmentation = Augmentation(
@@ -133,7 +134,12 @@ def image_setup(crawl: Crawl, network: Network, rows: Array, device: torch.devic
     def logits() -> Array:
         return torch.cat([network.classifier(crop_features(network, batch)[:, 0]) for batch in crops]).cpu().numpy()
 
-    return network, network, TrainingImages(crawl.sources(rows), sizes, augmentation, device), logits
+    return (
+        network,
+        network,
+        TrainingImages(crawl.sources(rows), sizes, replace(augmentation, **changes), device),
+        logits,
+    )
 
 # %% ../nbs/03_train.ipynb #27a94ede
 def train_on(crawl: Crawl, lesson: Lesson, model: str, pretrained: bool, options: Options, snapshots: int = 0) -> Model:
@@ -207,6 +213,5 @@ def gains_table(crawl: Crawl, control: Model, models: Sequence[Model], device: s
     """Each model's test top-1 less the control's, with a paired 95% interval."""
     rows = crawl.rows("test")
     stored = predictions(crawl, [control, *models], rows, "centre", pick_device(device))
-    before, *hits = ((read_out(scores, crawl.labels[rows])[0] == 0).astype(int) for scores in stored)
-    table = [(m.name, np.mean(h - before), *interval(h - before)) for m, h in zip(models, hits, strict=True)]
-    return pd.DataFrame(table, columns=["model", "gain", "low", "high"])
+    before, *hits = (read_out(scores, crawl.labels[rows])[0] == 0 for scores in stored)
+    return pd.DataFrame([{"model": m.name} | paired_gain(h, before) for m, h in zip(models, hits, strict=True)])

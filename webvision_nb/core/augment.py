@@ -83,6 +83,7 @@ class Augmentation:
     lighting: float = 0.1
     mean: Sequence[float] = MEAN
     std: Sequence[float] = STD
+    flip: float = 0.5
 
 
 Step = tuple[Array, np.random.Generator]  # the rows of a batch, and its random numbers
@@ -119,7 +120,8 @@ class TrainingImages:
             yield batch
 
     def _draw(self, rows: Array, rng: np.random.Generator) -> tuple[Array, Array]:
-        return random_boxes(self.aspects[rows], self.augmentation.min_area, rng), rng.random(len(rows)) < 0.5
+        boxes = random_boxes(self.aspects[rows], self.augmentation.min_area, rng)
+        return boxes, rng.random(len(rows)) < self.augmentation.flip
 
     def _from_files(self, steps: Iterable[Step], batch_size: int) -> Iterator[tuple[Tensor, np.random.Generator]]:
         size, (ahead, now) = self.augmentation.size, tee(steps)

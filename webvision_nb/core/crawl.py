@@ -3,9 +3,9 @@
 # %% auto #0
 __all__ = ['Sources', 'Crawl']
 
-# %% ../../nbs/core/crawl.ipynb #3c7014f3
+# %% ../../nbs/core/crawl.ipynb #432fde81
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -44,6 +44,7 @@ class Crawl:
     key: str  # a hash of the contents, which stays the same when the files move
     has_images: bool
     simulated: bool
+    origin: dict[str, Any] = field(default_factory=dict)  # the arguments that read it, as the user gave them
 
     @cached_property
     def classes(self) -> list[str]:

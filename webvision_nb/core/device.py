@@ -69,12 +69,10 @@ def precision(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
-def autocast(device: torch.device) -> torch.autocast:
-    return (
-        torch.autocast(device.type, precision(device))
-        if device.type == "cuda"
-        else torch.autocast("cpu", enabled=False)
-    )
+def autocast(device: torch.device, wanted: bool = True) -> torch.autocast:
+    if wanted and device.type == "cuda":
+        return torch.autocast(device.type, precision(device))
+    return torch.autocast(device.type, enabled=False)
 
 # %% ../../nbs/core/device.ipynb #72e03bdc
 @contextmanager

@@ -6,7 +6,7 @@ __all__ = ['numbered', 'contents', 'check_members', 'predictions', 'measure', 'l
 
 # %% ../../nbs/core/inference.ipynb #918fc288
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 import numpy as np
 import torch
@@ -112,7 +112,7 @@ def encoder_architecture(crawl: Crawl, name: str, size: int | None) -> Architect
         flexible = not config.fixed_input_size or name.startswith(("vit_", "deit"))
         patch = 14 if "patch14" in name else 32 if "patch32" in name else 16
         size = int(np.clip(native, 112, 224)) // patch * patch if flexible else config.input_size[-1]
-    return Architecture(name, "paper", size, 1.0, config.mean, config.std)
+    return Architecture(name, "paper", size, 1.0, config.mean, config.std, interpolation="bicubic")
 
 
 def features(crawl: Crawl, encoder: Model | str, rows: Array, device: torch.device, size: int | None = None) -> Rows:
@@ -124,7 +124,7 @@ def features(crawl: Crawl, encoder: Model | str, rows: Array, device: torch.devi
         view, identity = View(28, 1.0), [encoder]
     else:
         architecture = encoder_architecture(crawl, encoder, size)
-        view, identity = replace(view_of(architecture), mode="bicubic"), [encoder]
+        view, identity = view_of(architecture), [encoder]
 
     def encode(positions: Array) -> Iterator[list[Array]]:
         batches = view_batches(crawl.sources(rows[positions]), view, device)

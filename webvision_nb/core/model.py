@@ -102,7 +102,12 @@ VIEWS: dict[str, dict[str, Any]] = {
 
 
 def view_of(architecture: Architecture, views: str = "centre") -> View:
-    return View(architecture.image_size, architecture.crop_share, **VIEWS[choose(views, VIEWS, "views")])
+    return View(
+        architecture.image_size,
+        architecture.crop_share,
+        mode=architecture.interpolation,
+        **VIEWS[choose(views, VIEWS, "views")],
+    )
 
 
 def prepare(pixels: Tensor, architecture: Architecture, mirror: bool = False) -> Tensor:

@@ -3,8 +3,8 @@
 # %% auto #0
 __all__ = ['SAMPLING', 'CURRICULUM', 'row_chances', 'curriculum_chances', 'Sampler', 'TopK', 'top_k', 'join_top_k', 'Targets']
 
-# %% ../../nbs/core/sampling.ipynb #d510c57a
-from dataclasses import dataclass
+# %% ../../nbs/core/sampling.ipynb #3ab3d94b
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -75,11 +75,15 @@ def join_top_k(parts: list[TopK]) -> TopK:
 
 @dataclass(frozen=True)
 class Targets:
-    labels: Array
+    labels: Array  # one for each row, or epochs × rows where they change
     classes: int
     weights: Array | None = None  # of each row's loss
     teacher: TopK | None = None
     label_share: float = 1.0  # the rest goes to the teacher
+    truth: Array | None = None  # only scores the training accuracy
+
+    def during(self, epoch: int) -> "Targets":
+        return self if self.labels.ndim == 1 else replace(self, labels=self.labels[epoch])
 
     def dense(self, rows: Array, smoothing: float, device: torch.device) -> Tensor:
         """Rows × classes. Each row sums to its weight, so that mixing two targets mixes their weighted losses."""
