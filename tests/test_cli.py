@@ -16,7 +16,7 @@ def snapshot(folder):
 
 def test_run_then_predict_gives_the_measured_accuracy(tiny_data, tmp_path):
     before, run, out = snapshot(tiny_data), tmp_path / "my run", tmp_path / "out.csv"
-    options = ["--preset", "demo", "--epochs", "4", "--batch-size", "32"]
+    options = ["--phases", "--preset", "demo", "--epochs", "4", "--batch-size", "32"]
     assert main(["run", str(tiny_data), "--run-dir", str(run), *options]) == 0
     assert snapshot(tiny_data) == before
     assert len(list((run / "notebooks").glob("*.ipynb"))) == 5
@@ -30,6 +30,14 @@ def test_run_then_predict_gives_the_measured_accuracy(tiny_data, tmp_path):
     measured = json.loads((run / "ensembles/seresnext/metrics.json").read_text())["top1"]
     assert (predicted["label"] == test["label"]).mean() == pytest.approx(measured)
     assert measured > 0.3
+
+
+@pytest.mark.parametrize(("options", "result"), [([], "report.html"), (["--team", "pci"], "leaderboard.csv")])
+def test_the_recipe_is_the_default_and_a_team_is_one_option_away(options, result, tiny_data, tmp_path):
+    run = tmp_path / "run"
+    assert main(["run", str(tiny_data), "--run-dir", str(run), "--preset", "demo", "--epochs", "1", *options]) == 0
+    assert (run / result).exists()
+    assert main(["predict", str(run), str(tiny_data / "images/0000.png"), "--out", str(tmp_path / "out.csv")]) == 0
 
 
 def test_one_broken_image_does_not_cost_the_others(trained, tiny_data, tmp_path, capsys):
@@ -53,6 +61,8 @@ def test_predict_does_not_overwrite_another_table(trained, tiny_data, tmp_path):
         (["run", "demo", "--model", "resnet81"], "'resnet18'"),
         (["run", "demo", "--model", "seresnext", "--pretrained"], "no pretrained weights"),
         (["run", "demo", "--epochs", "0"], "at least 1"),
+        (["run", "demo", "--team", "pci", "--minutes", "3"], "does not go with --team"),
+        (["export", "nowhere", "clean"], "no scores"),
         (["run", "nowhere"], "no file or folder"),
         (["predict", "nowhere", "a.jpg"], "no folder"),
     ],

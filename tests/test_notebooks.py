@@ -93,8 +93,12 @@ def test_the_stages_that_the_command_does_not_run(tiny_data, tmp_path):
     common = {"data": str(tiny_data), "run_dir": "run", "preset": "demo", "epochs": 1}
     execute(NBS / "05_distill.ipynb", tmp_path, model="resnet", signals="probe", **common)
     assert (tmp_path / "run/models/resnet-distilled/model.safetensors").exists()
-    execute(NBS / "07_challenge.ipynb", tmp_path, team="pci", **common)
-    assert pd.read_csv(tmp_path / "run/leaderboard.csv")["team"].tolist() == ["pci", "control"]
+    execute(NBS / "08_tricks.ipynb", tmp_path, tricks="smoothing", train_rows=64, **common)
+    assert pd.read_csv(tmp_path / "run/tricks.csv")["arm"].tolist() == ["baseline", "smoothing"]
+    execute(NBS / "09_transfer.ipynb", tmp_path, backbones="smoothing", **common)
+    assert pd.read_csv(tmp_path / "run/transfer.csv")[["top1", "map", "miou"]].notna().all(axis=None)
+    execute(NBS / "10_clam.ipynb", tmp_path, rates=0.3, train_rows=64, **common)
+    assert pd.read_csv(tmp_path / "run/clam.csv")["rate"].tolist() == [0, 0.3, 0.3, 0.3]
     execute(NBS / "12_benchmarks.ipynb", tmp_path, images=64, rounds=1, model="resnet", **common)
     speeds = pd.read_csv(tmp_path / "run/speed.csv")
     assert speeds["benchmark"].tolist() == ["loader", "text", "ten crops", "ten crops, lazy", "phase 3"]

@@ -173,7 +173,7 @@ def _build(folder: Path, run: Run, root: Path, rows: pd.DataFrame, listed: pd.Da
     key = digest(hash_table(manifest[["content", "label", "use"]]), classes["label"].tolist())
     write_json(folder / "crawl.json", {"key": key})
 
-
+# %% ../nbs/01_data.ipynb #4116e309
 def hash_table(table: pd.DataFrame) -> str:
     return digest(list(table.columns), pd.util.hash_pandas_object(table, index=False).to_numpy())
 
@@ -230,7 +230,8 @@ def describe_crawl(crawl: Crawl) -> str:
     lines = [f"{kind}: {len(crawl.manifest):,} rows, {len(crawl.classes):,} classes."]
     if not crawl.has_images:
         return f"{lines[0]} None of its images is on disk, so it can only be scored by text and rank."
-    for use, job in (("train", "train"), ("val", "make choices"), ("test", "report"), ("submit", "have no label")):
+    jobs = {"train": "for training", "val": "for validation", "test": "for testing", "submit": "have no label"}
+    for use, job in jobs.items():
         if use in uses:
             noisy = " (held out from the crawl, so their labels are noisy)" * (use != "train" and crawl.is_noisy(use))
             lines.append(f"  {uses[use]:,} {job}{noisy}")

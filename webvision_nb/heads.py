@@ -123,9 +123,11 @@ def voc_map(truths: Sequence[Boxes], detections: Sequence[Boxes]) -> float:
         notes: list[dict[str, Any]] = []
         for image, boxes in enumerate(images):
             for (left, top, right, bottom), label, value in zip(*(part.tolist() for part in boxes), strict=True):
-                note = {"id": len(notes) + 1, "image_id": image, "category_id": label, "iscrowd": 0}
+                note = {"image_id": image, "category_id": label, "iscrowd": 0}
                 note |= {"bbox": [left, top, right - left, bottom - top], "area": 1}
-                notes.append(note | ({"score": value} if scored else {"area": 3 if value else 1}))
+                note |= {"score": value} if scored else {"area": 3 if value else 1}
+                copies = int((detections[image][1] == label).sum()) if value and not scored else 1
+                notes += [note | {"id": len(notes) + 1 + copy} for copy in range(copies)]
         found, labels = COCO(), sorted({label for boxes in truths for label in boxes[1].tolist()})
         found.dataset = {"images": [{"id": n} for n in range(len(images))], "annotations": notes}
         found.dataset["categories"] = [{"id": label} for label in labels]

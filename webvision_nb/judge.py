@@ -3,14 +3,14 @@
 # %% auto #0
 __all__ = ['mistake_table', 'Mark', 'Judge']
 
-# %% ../nbs/11a_judge.ipynb #ccfe8aea
+# %% ../nbs/11a_judge.ipynb #46f5de1f
 from dataclasses import dataclass
 
 import numpy as np
 from scipy.optimize import minimize
 from scipy.special import softmax
 
-from .core.metrics import class_weights
+from .core.metrics import class_weights, interval
 from .core.sampling import TopK
 from .core.store import Array
 
@@ -52,3 +52,7 @@ class Judge:
         return Mark(
             float(weights @ found), float(weights @ (logits.argmax(axis=1) == self.labels)), float(np.exp(power)), found
         )
+
+    def clearly_prefers(self, mark: Mark, other: Mark) -> bool:
+        """Whether the loss is lower by 2% and by more than chance."""
+        return mark.loss < 0.98 * other.loss and interval(mark.losses - other.losses, self.labels)[1] < 0

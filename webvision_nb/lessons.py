@@ -61,7 +61,7 @@ def _per_row(crawl: Crawl, values: Array, what: str) -> Array:
     require(np.shape(values) == (count,), f"{what} needs one entry for each of the {count:,} training rows.")
     return np.asarray(values)
 
-
+# %% ../nbs/03a_lessons.ipynb #7bbd709d
 def plan_lesson(
     crawl: Crawl,
     rows: str | Array = "full",

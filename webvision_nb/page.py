@@ -9,14 +9,15 @@ import hashlib
 import json
 from typing import Any
 
-# %% ../nbs/11f_page.ipynb #30784555
+# %% ../nbs/11f_page.ipynb #e8c8f63e
 STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1d2430; max-width: 1100px; margin: 0 auto; padding: 0 16px 70px }
 h1 { margin: 20px 0 4px; overflow-wrap: anywhere } h2 { margin: 26px 0 6px; font-size: 19px } p { margin: 6px 0 }
 .note, figcaption, .caption { color: #566072 } figcaption, .card { font-size: 12.5px }
 pre { background: #f2f4f8; padding: 10px; white-space: pre-wrap; overflow-wrap: anywhere }
 #figures, #curves, .bar { display: flex; flex-wrap: wrap; gap: 10px; margin: 10px 0; align-items: center }
-#figures div { flex: 1 1 130px; background: #f2f4f8; border-radius: 6px; padding: 10px; align-self: stretch }
+#figures div { flex: 1 1 130px; background: #f2f4f8; border-radius: 6px; padding: 10px; align-self: stretch;
+  white-space: pre-line }
 #figures b { display: block; font-size: 25px } figure { margin: 0; width: 350px } figure img { width: 100% }
 .scroll { overflow-x: auto } table { border-collapse: collapse; min-width: 60% }
 th, td { padding: 3px 10px; text-align: right; border-bottom: 1px solid #dfe3ea; font-variant-numeric: tabular-nums }
@@ -39,8 +40,8 @@ BODY = """
 class. Then save your decisions, and run again with <code>--overrules overrules.csv</code>.</p>
 <div class="bar" id="tabs"></div><div id="gallery"></div><datalist id="names"></datalist>
 <h2>Accuracy on the test rows</h2>
-<p class="note">The lowest validation loss was chosen, without a look at the test rows. Gains are by class, with a
-paired 95% interval. The intervals cover the luck of the test rows, and not that of training.</p>
+<p class="note">The test rows had no part in the choice. Gains are by class, with a paired 95% interval.
+The intervals cover the luck of the test rows, and not that of training.</p>
 <div id="accuracy"></div><div id="curves"></div>
 <h2>Noise in each class</h2><p id="doubted"></p><div id="classes"></div>
 <h2>Confusable classes</h2><div id="confusable"></div>
@@ -164,7 +165,8 @@ $("#facts").textContent = [
   facts.noisy ? "They were held out from the crawl, so their wrong labels make the model look worse than it is." : "",
 ].join(" ");
 $("#figures").append(...[
-  [share(chosen.top1_class), `top-1 by class (${share(chosen.top1_class_low)} to ${share(chosen.top1_class_high)})`],
+  [share(chosen.top1_class),
+   `top-1 by class\\n${[chosen.top1_class_low, chosen.top1_class_high].map(share).join(" to ")}`],
   [share(control.top1_class), "without cleaning"],
   ...["kept", "relabelled", "dropped"].map(action => [number(actions[action] ?? 0), "rows " + action]),
 ].map(([value, words]) => make("div", {}, make("b", {}, value), words)));

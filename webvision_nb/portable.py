@@ -37,7 +37,7 @@ class _FromBytes(nn.Module):
     def __init__(self, models: Sequence[Model], weights: Sequence[float]) -> None:
         super().__init__()
         cpu, self.weights, self.shapes = torch.device("cpu"), weights, [model.architecture for model in models]
-        self.networks = nn.ModuleList(model.network(cpu).to(memory_format=torch.contiguous_format) for model in models)  # type: ignore[call-overload]
+        self.networks = nn.ModuleList(model.network(cpu).to(memory_format=torch.contiguous_format) for model in models)
 
     def forward(self, images: Tensor) -> Tensor:
         pixels, parts = images.permute(0, 3, 1, 2).float() / 255, []

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['cleaned_rows', 'best_pair', 'Result', 'command_for', 'run_recipe', 'describe_result']
 
-# %% ../nbs/11_recipe.ipynb #7792962c
+# %% ../nbs/11_recipe.ipynb #7af29ede
 import shlex
 from dataclasses import asdict, dataclass, replace
 from itertools import combinations
@@ -36,7 +36,7 @@ from .ensemble import Ensemble, Member, make_ensemble, member_scores
 from .filter import IMAGE_ENCODER, available_signals, check_signals, score_crawl
 from .judge import Judge, Mark, mistake_table
 from .lessons import plan_lesson
-from .linear import Heads, Teaching, Trial, try_heads
+from .linear import Heads, Teaching, Trial, best_trial, try_heads, tune
 from .overrules import adopt_overrules
 from .plan import Plan, make_plan
 from .report import write_report
@@ -84,10 +84,9 @@ def best_pair(judged: dict[str, tuple[Mark, Array]], judge: Judge) -> tuple[tupl
     alone = min((mark for mark, _ in judged.values()), key=lambda mark: mark.loss)
     marks = {(a, b): judge(np.logaddexp(judged[a][1], judged[b][1]), False) for a, b in combinations(judged, 2)}
     pair = min(marks, key=lambda names: marks[names].loss)
-    clearly = interval(marks[pair].losses - alone.losses, judge.labels)[1] < 0
-    return pair, marks[pair], clearly and marks[pair].accuracy >= alone.accuracy
+    return pair, marks[pair], judge.clearly_prefers(marks[pair], alone) and marks[pair].accuracy >= alone.accuracy
 
-
+# %% ../nbs/11_recipe.ipynb #f772c3c1
 class _Search:
     """The candidates so far. Test rows are read only for `tested`, which no choice looks at."""
 
@@ -100,8 +99,7 @@ class _Search:
         mistakes = mistake_table(teaching.first, labels, len(crawl.classes)) if crawl.is_noisy("val") else None
         self.judge, self.obeying = Judge(crawl.labels[checked], mistakes), bool(teaching.overruled.any())
         self.trials = try_heads(teaching, self.judge, frozen.features(checked)[:])
-        allowed = [trial for name, trial in self.trials.items() if name != "all" or not self.obeying]
-        self.best = min(allowed, key=lambda trial: trial.mark.loss)
+        self.best = best_trial(self.trials, scores.iloc[rows], self.judge)
         self.marks = {f"head, {name}": trial.mark for name, trial in self.trials.items()}
         self.tested = {f"head, {n}": head_outcomes(frozen, self.heads, t, "test") for n, t in self.trials.items()}
         self.models = {f"head, {self.best.name}": save_head(frozen, self.heads, self.best)}
@@ -123,6 +121,13 @@ class _Search:
         if allowed:
             self.models[name], self.judged[name] = calibrated(self.frozen.crawl, model, mark.sharpness), (mark, scores)
 
+    def refit(self, network: Model) -> Model:
+        """A new last layer for a network, fitted like a head: on plain crops, with the classes balanced."""
+        frozen, crawl = replace(self.frozen, model=network), self.frozen.crawl
+        heads = Heads(frozen.features(crawl.rows("train")), self.heads.classes, frozen.device)
+        trial = tune(heads, self.best.name, self.best.targets, self.judge, frozen.features(judged_rows(crawl))[:])
+        return save_head(frozen, heads, trial)
+
     def choose(self) -> tuple[str, list[Model]]:
         """The winner's name, and its models with the best first."""
         names = sorted(self.judged, key=lambda name: self.marks[name].loss)
@@ -138,7 +143,8 @@ class _Search:
         return names[0], [self.models[names[0]]]
 
 # %% ../nbs/11_recipe.ipynb #411f187b
-def _candidate_table(crawl: Crawl, search: _Search, chosen: str, control: str) -> pd.DataFrame:
+def _candidate_table(crawl: Crawl, search: _Search, chosen: str) -> pd.DataFrame:
+    control = min((name for name in search.marks if name.endswith(", all")), key=lambda name: search.marks[name].loss)
     labels, rows = crawl.labels[crawl.rows("test")], []
     for name, mark in search.marks.items():
         ranks = search.tested[name]["rank"].to_numpy()
@@ -153,18 +159,20 @@ def _candidate_table(crawl: Crawl, search: _Search, chosen: str, control: str) -
 def _cook(folder: Path, frozen: Frozen, plain: Model | None, plan: Plan, scores: pd.DataFrame) -> None:
     crawl, search, curves = frozen.crawl, _Search(frozen, scores), {}
     if plain:
-        search.add("network, all", plain, allowed=not search.obeying)
-        curves["network, all"] = plain.history
-    if plan.epochs:
+        search.add("first network, all", plain, allowed=not search.obeying)
+        curves["first network, all"] = plain.history
+    network = plain
+    # From scratch, a second network on the same labels would only repeat the first.
+    if plan.epochs and not (plain and search.best.name == "all"):
         start, lesson = None if plain else next(iter(search.models.values())), lesson_from(crawl, search.best.targets)
         network = train_network(crawl, frozen.architecture, start, lesson, plan.epochs, frozen.options)
-        name = f"{'network' if plain else 'fine-tuned'}, {search.best.name.replace('all', 'all, balanced')}"
+        name = f"{'second network' if plain else 'fine-tuned'}, {search.best.name}"
         search.add(name, network)
         curves[name] = network.history
+    if plain and network:
+        search.add(f"refitted last layer, {search.best.name}", search.refit(network))
     chosen, members = search.choose()
-    _candidate_table(crawl, search, chosen, "network, all" if plain else "head, all").to_parquet(
-        folder / "candidates.parquet"
-    )
+    _candidate_table(crawl, search, chosen).to_parquet(folder / "candidates.parquet")
     cleaned_rows(frozen, search.heads, search.trials["soft"], scores).to_parquet(folder / "cleaned.parquet")
     search.tested[chosen].to_parquet(folder / "tested.parquet")
     about = {"plan": asdict(plan), "chosen": chosen, "members": [model.folder.name for model in members]}
@@ -173,7 +181,7 @@ def _cook(folder: Path, frozen: Frozen, plain: Model | None, plan: Plan, scores:
         folder / "recipe.json", about | {"curves": {name: table.to_dict("list") for name, table in curves.items()}}
     )
 
-
+# %% ../nbs/11_recipe.ipynb #8eea6208
 @dataclass(frozen=True)
 class Result:
     folder: Path  # of the chosen model or ensemble, for `load_classifier`

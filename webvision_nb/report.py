@@ -83,12 +83,7 @@ def curves(about: dict[str, Any], tested: pd.DataFrame) -> list[dict[str, str]]:
         figure, content = Figure((3.8, 2.7), layout="constrained"), io.BytesIO()
         axis = figure.subplots()
         for name, (across, up) in lines.items():
-            axis.plot(
-                across,
-                up,
-                **({"color": "grey", "linestyle": ":"} if name == "perfect" else {"marker": "."}),
-                label=name,
-            )
+            axis.plot(across, up, "k:" if name == "perfect" else ".-", label=name)
         axis.set(**labels)
         axis.spines[["top", "right"]].set_visible(False)
         axis.legend(frameon=False, fontsize=8)

@@ -25,7 +25,7 @@ from .core.study import record, seed_gain, seed_list, verdict
 # %% ../nbs/08_tricks.ipynb #dee8380b
 def plan_arms(tricks: Sequence[str], leave_one_out: bool = False) -> dict[str, list[str]]:
     """Each arm's tricks. A cumulative arm is named after the trick that it adds."""
-    arms = {"baseline": []} | {trick: list(tricks[: place + 1]) for place, trick in enumerate(tricks)}
+    arms = {"baseline": list[str]()} | {trick: list(tricks[: place + 1]) for place, trick in enumerate(tricks)}
     others = {f"without-{trick}": [other for other in tricks if other != trick] for trick in tricks}
     return arms | others if leave_one_out else arms
 
@@ -82,7 +82,7 @@ def run_tricks(
 def summarise_tricks(runs: pd.DataFrame) -> pd.DataFrame:
     arms = dict(list(runs.groupby("arm", sort=False)))
     added = [arm for arm in arms if arm in TRICKS]
-    rows = [("baseline", "baseline", None)]
+    rows: list[Any] = [("baseline", "baseline", None)]
     rows += [(f"+ {TRICKS[arm]}", arm, (arm, before)) for arm, before in zip(added, ["baseline", *added], strict=False)]
     rows += [(f"without {TRICKS[arm[8:]]}", arm, (added[-1], arm)) for arm in arms if arm.startswith("without-")]
     rows += [("the teacher", "teacher", None)] * ("teacher" in arms) + [("all", added[-1], (added[-1], "baseline"))]
