@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test export notebooks lab
+.PHONY: install demo test gpu export notebooks lab
 install: .venv/.installed
 
 .venv/.installed: settings.ini setup.py
@@ -12,13 +12,25 @@ install: .venv/.installed
 demo: install
 	$(BIN)/webvision run demo
 
-# pytest also runs every notebook and checks that the export is in sync.
+# pytest also runs every notebook and checks that the export is in sync. The tests' networks are too small to
+# gain from threads, so two run at a time.
 test: install
 	$(BIN)/ruff check nbs tests setup.py
 	$(BIN)/ruff format --check nbs tests setup.py
 	$(BIN)/ruff check --select F webvision_nb
 	$(BIN)/mypy
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
+
+# The GPU's tests and benchmarks. DATA is a folder with flowers, flickr10 and CIFAR-10N (see docs/filter.md).
+BENCH = $(BIN)/papermill nbs/12_benchmarks.ipynb out.ipynb --log-output -p device cuda
+NOISY = $(BIN)/webvision run $(DATA)/cifar10n_worst --device cuda --minutes 5
+gpu: install
+	$(BIN)/pytest tests/test_gpu.py
+	$(BENCH) -p data $(DATA)/flowers -p only training,inference,loader -p images 8192
+	$(BENCH) -p data $(DATA)/cifar10n_worst -p only cifar -p images 45000
+	$(BENCH) -p data $(DATA)/flickr10 -p only accuracy
+	$(NOISY) --no-pretrained --name scratch
+	$(NOISY) --name pretrained
 
 # nbdev leaves the modules of deleted notebooks behind, so the old export goes first.
 export: install

@@ -99,7 +99,15 @@ def test_the_stages_that_the_command_does_not_run(tiny_data, tmp_path):
     assert pd.read_csv(tmp_path / "run/transfer.csv")[["top1", "map", "miou"]].notna().all(axis=None)
     execute(NBS / "10_clam.ipynb", tmp_path, rates=0.3, train_rows=64, **common)
     assert pd.read_csv(tmp_path / "run/clam.csv")["rate"].tolist() == [0, 0.3, 0.3, 0.3]
-    execute(NBS / "12_benchmarks.ipynb", tmp_path, images=64, rounds=1, model="resnet", **common)
+    execute(
+        NBS / "12_benchmarks.ipynb",
+        tmp_path,
+        only="loader,text,crops,refit",
+        images=64,
+        rounds=1,
+        model="resnet",
+        **common,
+    )
     speeds = pd.read_csv(tmp_path / "run/speed.csv")
     assert speeds["benchmark"].tolist() == ["loader", "text", "ten crops", "ten crops, lazy", "phase 3"]
     assert (speeds["ratio"] > 0).all()

@@ -195,7 +195,9 @@ def test_broken_annotations_are_named(scenes):
 
 
 def test_a_trained_model_transfers(tiny, trained, scenes):
-    [row] = run_transfer(tiny, scenes / "voc", scenes / "ade", "base", epochs=8, batch_size=2, **QUICK).to_dict("records")
+    [row] = run_transfer(tiny, scenes / "voc", scenes / "ade", "base", epochs=8, batch_size=2, **QUICK).to_dict(
+        "records"
+    )
     assert row["top1"] == trained.metrics["top1"] and row["map"] > 0 and row["pixel_accuracy"] > 0.7
 
 

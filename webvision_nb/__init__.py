@@ -9,6 +9,7 @@ from typing import Any
 
 _HOMES = {
     "UserError": "core.params",
+    "use_devices": "core.team",
     "load_crawl": "data",
     "score_crawl": "filter",
     "score_arrays": "verdicts",

@@ -75,14 +75,16 @@ def _stamp(file: str) -> tuple[str, int, str]:
 def _add_stamps(rows: pd.DataFrame) -> bool:
     """Look for every file. Returns False for a table that has text or ranks, but none of its images yet."""
     codes, files = pd.factorize(rows["file"])
-    names, stamps, problems = (
-        pd.Series(v).to_numpy()[codes] for v in zip(*map(_stamp, progress(files, "Looking")), strict=True)
-    )
-    rows["file"], rows["stamp"] = pd.array(names, "string[pyarrow]"), stamps + rows["offset"].to_numpy()
+    # In pieces, so that 16 million names are never Python objects all at once.
+    kinds = {"file": "string[pyarrow]", "stamp": np.int64, "problem": "string[pyarrow]"}
+    pieces = (files[start : start + 50_000] for start in progress(range(0, len(files), 50_000), "Looking"))
+    found = pd.concat(pd.DataFrame(map(_stamp, piece), columns=list(kinds)).astype(kinds) for piece in pieces)
+    found = found.iloc[codes].set_axis(rows.index)
+    rows["file"], rows["stamp"], problems = found["file"], found["stamp"] + rows["offset"], found["problem"]
     described = (rows[list(TEXT)] != "").any(axis=None) or rows["rank"].notna().any()
     if described and (problems == PROBLEMS["missing"])[rows["split"] == "train"].all():
         return False
-    set_problem(rows, pd.Series(problems != ""), pd.Series(problems))
+    set_problem(rows, problems != "", problems)
     return True
 
 

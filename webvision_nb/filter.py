@@ -85,7 +85,8 @@ def _gather(crawl: Crawl, rows: Array, glosses: pd.DataFrame, settings: _Setting
     if "coarse" in wanted and isinstance(settings.encoder, Model):
         found.coarse = likeliest(crawl, [settings.encoder], rows, device)
     if set(FEATURE_SIGNALS) & set(wanted):
-        found.features = features(crawl, settings.encoder, rows, device, settings.encoder_size)[:]
+        found.features = features(crawl, settings.encoder, rows, device, settings.encoder_size)
+        found.scratch = crawl.run.folder
     if "siglip" in wanted:
         found.columns["siglip"], found.overrule, found.doubted = siglip_signal(
             crawl, rows, glosses, settings.siglip_sample, device
@@ -218,7 +219,10 @@ def partial_list(scores: pd.DataFrame, rule: str, by: str = "score") -> Array:
     if rule in ("full", "keep"):
         return scores["keep"].to_numpy() | (rule == "full")
     sound = ~scores["verdict"].isin(FAULTS).to_numpy()
-    values, labels = scores[choose(by, scores.columns, "column")].to_numpy()[sound], scores["label"].to_numpy()[sound]
+    values, labels = (
+        scores[choose(by, scores.columns, "column")].to_numpy()[sound],
+        pd.factorize(scores["label"])[0][sound],
+    )
     luck = np.random.default_rng(0).random(len(values))
     place = np.where(np.isnan(values), luck, percentile(values, labels) + 1e-9 * luck)
     classes = pd.Series(place).groupby(labels)
@@ -227,5 +231,6 @@ def partial_list(scores: pd.DataFrame, rule: str, by: str = "score") -> Array:
         passed = order <= np.ceil(classes.transform("size") * float(rule[:-1]) / 100)
     else:
         passed = ~(values <= float(rule[1:])) | (order == 1)
-    sound_rows = np.flatnonzero(sound)
-    return np.isin(np.arange(len(scores)), sound_rows[np.asarray(passed)])
+    chosen = np.zeros(len(scores), bool)
+    chosen[sound] = passed
+    return chosen

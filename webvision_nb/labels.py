@@ -3,16 +3,19 @@
 # %% auto #0
 __all__ = ['MAX_TEXT', 'MAX_CLASSES', 'read_classes', 'set_problem', 'labels_from_text', 'tidy']
 
-# %% ../nbs/01d_labels.ipynb #18a18751
+# %% ../nbs/01d_labels.ipynb #dd8e2c5e
 import re
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
 
 from .core.params import require
-from .core.tables import TEXT, read_table, standardise
+from .core.store import Array
+from .core.tables import TEXT, map_text, read_table, standardise
 
 MAX_TEXT = 100_000
 MAX_CLASSES = 100_000
@@ -90,31 +93,36 @@ def _respell(rows: pd.DataFrame, classes: pd.DataFrame) -> None:
             "classes.csv that lists one of them (they are one class) or both (they are two).",
         )
     found = {label: spellings.get(fold(label), []) for label in rows["label"].unique()}
-    rows["label"] = rows["label"].map({label: same[0] if len(same) == 1 else label for label, same in found.items()})
+    rows["label"] = map_text(rows["label"], lambda label: found[label][0] if len(found[label]) == 1 else label)
 
 
-def _ranks(text: pd.Series) -> pd.Series:
+def _ranks(cells: pd.Series) -> Array:
+    codes, distinct = pd.factorize(cells)
+    text = pd.Series(distinct)
     text = text.str.normalize("NFKC").mask(text.str.lower().isin(["", "na", "n/a", "nan", "null", "none", "-"]))
     # 1,000 and 1.000 could each be one or a thousand.
     odd = text[
         ~text.str.fullmatch(r"[0-9]+([.,]0{1,2}|([.,][0-9]+)?[eE]\+?[0-9]{1,2})?").fillna(True) & text.notna()
     ].tolist()
     require(not odd, f"A rank must be a whole number in plain digits, but the rank column holds {odd[:3]}.")
-    return pd.to_numeric(text.str.replace(",", ".")).astype("float64")
+    return pd.to_numeric(text.str.replace(",", ".")).astype("float64").to_numpy()[codes]
 
 # %% ../nbs/01d_labels.ipynb #3513bf8f
 def tidy(listing: pd.DataFrame, classes: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Rows with every column and training first, and the class table with every column."""
     names = ["image", "label", "split", *TEXT, "rank", "source", "file", "problem"]
-    rows = listing.reindex(columns=names).astype("string[pyarrow]").fillna("")
+    blank = pd.Series("", listing.index, dtype="string[pyarrow]")
+    rows = pd.DataFrame({n: listing.get(n, blank).astype("string[pyarrow]").fillna("") for n in names}, copy=False)
     for name, whole_file in (("offset", 0), ("length", -1)):
         rows[name] = pd.to_numeric(listing[name]).fillna(whole_file).astype(np.int64) if name in listing else whole_file
-    rows = pd.concat([rows[rows["split"] == split] for split in ("train", "val", "test")], ignore_index=True)
+    order = np.concatenate([np.flatnonzero(rows["split"] == split) for split in ("train", "val", "test")])
+    # Most listings are in this order already, and a copy of a large one takes gigabytes.
+    rows = (rows if np.array_equal(order, np.arange(len(rows))) else rows.iloc[order]).reset_index(drop=True)
     train = rows["split"] == "train"
     require(train.any(), "The crawl is empty: it has no training rows. Add some to its table or folders.")
     classes = classes.reindex(columns=["label", "wnid", "gloss"]).astype("string[pyarrow]").fillna("")
     for table in (rows, classes):  # é can be stored as one character or as two
-        table["label"] = table["label"].str.normalize("NFC")
+        table["label"] = map_text(table["label"], partial(normalize, "NFC"))
     set_problem(rows, rows["image"] == "", "no image is named")
     for name in (*TEXT, "label"):
         too_long = rows[name].str.len() > MAX_TEXT

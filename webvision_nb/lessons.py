@@ -81,7 +81,7 @@ def plan_lesson(
     if scores is None:
         scores = scores_for(crawl, [listed, weighted, sampling], device=device)
     table = crawl.training if scores is None else scores
-    same_rows = all(np.array_equal(table[name], crawl.training[name]) for name in ("image", "label"))
+    same_rows = crawl.has_rows_of(table)
     require(same_rows, "These scores belong to other rows than this crawl's. Score it again, and do not reorder them.")
 
     usable = (crawl.training["use"] == "train").to_numpy()

@@ -124,7 +124,8 @@ def confident_joint(predicted: TopK, labels: Array, classes: int) -> tuple[spars
     """Counts of given × guessed class, and each row's guess, which is -1 where it reaches no threshold."""
     sizes = np.bincount(labels, minlength=classes)
     thresholds = np.where(sizes, np.bincount(labels, predicted.of(labels), classes) / sizes.clip(1), 2).clip(2e-6)
-    reached = predicted.chances >= thresholds[predicted.classes] - 1e-6
+    parts = blocks(*predicted.classes.shape)
+    reached = np.concatenate([predicted.chances[p] >= thresholds[predicted.classes[p]] - 1e-6 for p in parts])
     column = np.where(reached.sum(axis=1) > 1, 0, reached.argmax(axis=1))
     guesses = np.where(reached.any(axis=1), predicted.classes[np.arange(len(labels)), column], -1)
     sure = guesses >= 0

@@ -47,7 +47,7 @@ class Siglip:
             batches = (normalise(pixels[:, 0], (0.5,) * 3, (0.5,) * 3) for pixels in crops)
             return numbered(positions, (self._embed("vision_model", pixel_values=batch) for batch in batches))
 
-        return fill([self.folder], contents(self.crawl, rows), compute, "SigLIP")[0][:]
+        return fill([self.folder], contents(self.crawl, rows), compute, "SigLIP", self.device)[0][:]
 
     def texts(self, texts: Sequence[str]) -> Array:
         def compute(positions: Array, _: list[int]) -> Batches:

@@ -71,7 +71,7 @@ def embed(run: Run, texts: Sequence[str], encoder: str, device: torch.device) ->
         for batch, vectors in encode(model, tokenizer, [texts[i] for i in positions]):
             yield positions[batch], [vectors]
 
-    return fill([cache_folder(run, "text", encoder, embed)], text_keys(texts), compute, "Encoding text")[0]
+    return fill([cache_folder(run, "text", encoder, embed)], text_keys(texts), compute, "Encoding text", device)[0]
 
 # %% ../nbs/02b_text.ipynb #11083b7f
 def other_classes(labels: Array, classes: int) -> Array:

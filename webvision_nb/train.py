@@ -4,7 +4,7 @@
 __all__ = ['Inputs', 'Setup', 'choose_architecture', 'choose_schedule', 'curve_rows', 'produce', 'image_setup', 'train_on',
            'train_model', 'results_table', 'check_wanted', 'latest_or_new', 'gains_table']
 
-# %% ../nbs/03_train.ipynb #db7a290b
+# %% ../nbs/03_train.ipynb #c4fa4408
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
@@ -29,6 +29,7 @@ from .core.presets import PRESETS, Options, pick_preset, read_options
 from .core.shelf import named_models, shelve
 from .core.store import Array, write_json
 from .core.tables import write_csv
+from .core.team import spread, team
 from .lessons import Lesson, plan_lesson
 
 # %% ../nbs/03_train.ipynb #15db3e7e
@@ -90,10 +91,9 @@ def produce(
     about = about | {"crawl": crawl.key, "schedule": asdict(schedule), "training_rows": len(lesson.rows)}
     notes: dict[str, Any] = {"device": str(device), "manifest": crawl.folder.name, "chosen_by": lesson.about}
 
-    def build(folder: Path) -> None:
-        print(f"Training {name} on {len(lesson.rows):,} rows for {schedule.epochs} epochs, preset {about['preset']}.")
+    def learn(folder: Path) -> tuple[list[dict[str, Any]], float]:
         torch.manual_seed(schedule.seed)
-        network, learner, inputs, logits = setup(device)
+        network, learner, inputs, logits = setup(pick_device(device))
         labels = crawl.labels[curve_rows(crawl)]
 
         def after_epoch(epoch: int) -> dict[str, Any]:
@@ -101,13 +101,17 @@ def produce(
                 save_model(folder / f"epoch-{epoch:03}", network, crawl.classes, about)
             return accuracy(label_ranks(logits(), labels), labels)
 
-        checkpoint = folder / "checkpoint.pt"
-        guide = teacher.network(device).requires_grad_(False) if teacher else None
-        history, seconds = fit(
-            learner, inputs, lesson.targets, lesson.sampler, schedule, device, checkpoint, after_epoch, guide
-        )
-        notes["training_seconds"] = seconds
-        save_model(folder, network, crawl.classes, about)
+        checkpoint, guide = folder / "checkpoint.pt", teacher.network(device).requires_grad_(False) if teacher else None
+        found = fit(learner, inputs, lesson.targets, lesson.sampler, schedule, device, checkpoint, after_epoch, guide)
+        if not team().rank:
+            save_model(folder, network, crawl.classes, about)
+        return found
+
+    def build(folder: Path) -> None:
+        print(f"Training {name} on {len(lesson.rows):,} rows for {schedule.epochs} epochs, preset {about['preset']}.")
+        # Phase 3 trains a single layer, and its heavy part, the features, is shared anyway.
+        shares = [learn(folder)] if about["phase"] == 3 else spread(lambda: learn(folder), folder.parent, device, True)
+        history, notes["training_seconds"] = shares[0]
         taught = {"row": lesson.rows, "class": lesson.targets.labels, "weight": lesson.targets.weights}
         pd.DataFrame(taught).fillna({"weight": 1.0}).to_parquet(folder / "lesson.parquet")
         write_csv(pd.DataFrame(history), folder / "history.csv")

@@ -3,15 +3,17 @@
 # %% auto #0
 __all__ = ['FEATURE_SIGNALS', 'Evidence', 'weigh', 'score_arrays']
 
-# %% ../nbs/02g_verdicts.ipynb #2d3f4e97
+# %% ../nbs/02g_verdicts.ipynb #ddaf1cae
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy.special import expit
 
+from .core.cache import Rows
 from .core.metrics import blocks
 from .core.params import require
 from .core.sampling import TopK, join_top_k, top_k
@@ -45,7 +47,8 @@ class Evidence:
     columns: dict[str, Array] = field(default_factory=dict)  # signals that are already worked out
     mismatches: dict[str, Array] = field(default_factory=dict)  # the same, against a wrong class
     text_vectors: Array | None = None
-    features: Array | None = None
+    features: Array | Rows | None = None
+    scratch: Path | None = None  # a folder with room for a copy of the features
     predicted: TopK | None = None  # held-out probabilities
     coarse: TopK | None = None
     overrule: Array | None = None  # log-odds that replace the fused ones, where they are not NaN
@@ -108,7 +111,9 @@ def _fuse(found: Evidence, tables: dict[str, Table], columns: dict[str, Array]) 
 # %% ../nbs/02g_verdicts.ipynb #b1275ae9
 def weigh(found: Evidence, own_rules: bool = True) -> pd.DataFrame:
     labels, names, classes = found.labels, np.array(found.classes, object), len(found.classes)
-    tables, columns = ({}, {}) if found.features is None else _read_features(found, centred(found.features))
+    tables, columns = (
+        ({}, {}) if found.features is None else _read_features(found, centred(found.features, found.scratch))
+    )
     columns, own_verdicts, pairs = found.columns | columns, {}, list[tuple[int, int]]()
     if found.predicted:
         columns["confusion"] = found.predicted.of(labels)

@@ -3,15 +3,17 @@
 # %% auto #0
 __all__ = ['SUBSETS', 'MINI_CLASSES', 'is_webvision', 'read_synsets', 'list_webvision']
 
-# %% ../nbs/01b_webvision.ipynb #1ca55eda
+# %% ../nbs/01b_webvision.ipynb #ffb69a76
 import json
 from pathlib import Path
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from .core.params import UserError, choose, require
 from .core.store import progress
-from .core.tables import as_text
+from .core.tables import as_text, map_text
 
 SUBSETS = ("all", "google", "flickr", "mini")
 MINI_CLASSES = 50
@@ -21,10 +23,21 @@ def is_webvision(root: Path) -> bool:
     return (root / "info" / "synsets.txt").is_file()
 
 
+def _extract(text: pd.Series, pattern: str) -> pd.DataFrame:
+    """Like `str.extract`, which would make a Python object of each of 16 million strings."""
+    found = pa.table({"": pc.extract_regex(pa.array(text), pattern)}).flatten()
+    return found.to_pandas().rename(columns=lambda name: name[1:]).astype("string[pyarrow]").set_axis(text.index)
+
+
 def _pairs(path: Path) -> pd.DataFrame:
     """Lines of a word, and whatever follows it."""
-    lines = pd.Series(path.read_text(encoding="utf-8-sig").splitlines(), dtype="string[pyarrow]").str.strip()
-    return lines[lines != ""].str.extract(r"(?P<first>\S+)\s*(?P<rest>.*)").reset_index(drop=True)
+    parts = []
+    with path.open(encoding="utf-8-sig") as file:
+        while lines := file.readlines(1 << 24):
+            stripped = pd.Series(lines, dtype="string[pyarrow]").str.strip()
+            parts.append(_extract(stripped[stripped != ""], r"(?P<first>\S+)\s*(?P<rest>.*)"))
+    require(parts, f"{path} is empty. Download it again.")
+    return pd.concat(parts, ignore_index=True)
 
 
 def read_synsets(root: Path) -> pd.DataFrame:
@@ -37,18 +50,18 @@ def read_synsets(root: Path) -> pd.DataFrame:
 
 # %% ../nbs/01b_webvision.ipynb #37d0ae4d
 def _locate(root: Path, images: pd.Series, split: str) -> pd.Series:
-    tops = images.str.extract("^([^/]*/|)", expand=False)
+    tops = _extract(images, "^(?P<top>[^/]*/|)")["top"]
     places = ("", f"{split}_images_256/", f"{split}_images_resized/", f"{split}_images/")
     prefixes = {}
     for top, group in images.groupby(tops):
         probes = group.iloc[:: max(1, len(group) // 20)]
         prefixes[top] = max(places, key=lambda place: sum((root / place / image).exists() for image in probes))
-    return f"{root}/" + tops.map(prefixes).astype(images.dtype) + images
+    return f"{root}/" + map_text(tops, prefixes.get) + images
 
 
 def _read_list(root: Path, name: str, split: str, labels: pd.Series) -> pd.DataFrame:
     lines = _pairs(root / "info" / name)
-    label = lines["rest"].map({"": "", **{str(number): label for number, label in labels.items()}})
+    label = map_text(lines["rest"], {"": "", **{str(number): label for number, label in labels.items()}}.get)
     require(label.notna().all(), f"{name} has a label that is not a line of synsets.txt, counting from 0.")
     file = _locate(root, lines["first"], split)
     return pd.DataFrame({"image": lines["first"], "label": label, "split": split, "file": file})
@@ -65,10 +78,11 @@ def _read_metadata(root: Path, source: str, query: str) -> pd.DataFrame:
 
 
 def _add_metadata(root: Path, rows: pd.DataFrame) -> pd.DataFrame:
-    parts = rows["image"].str.extract(r"(?P<source>google|flickr)[^/]*/(?P<query>q\d+)/(?P<id>[^/]+)\.\w+$")
+    parts = _extract(rows["image"], r"(?P<source>google|flickr)[^/]*/(?P<query>q\d+)/(?P<id>[^/]+)\.\w+$")
     found = []
     for (source, query), group in progress(parts.groupby(["source", "query"]), "Reading metadata"):
-        found.append(_read_metadata(root, source, query).reindex(group["id"]).set_axis(group.index))
+        if len(known := _read_metadata(root, source, query)):
+            found.append(known.reindex(group["id"]).set_axis(group.index))
     words: dict[tuple[str, int], str] = {}
     for source in ("google", "flickr"):
         for name in ("queries.txt", f"queries_{source}.txt"):
@@ -78,7 +92,7 @@ def _add_metadata(root: Path, rows: pd.DataFrame) -> pd.DataFrame:
                 }
     keys = parts[["source", "query"]].dropna().drop_duplicates()
     keys["words"] = [words.get((source, int(query[1:])), "") for source, query in keys.values]
-    queries = parts.merge(keys, how="left", on=["source", "query"])["words"]
+    queries = parts[["source", "query"]].merge(keys, how="left", on=["source", "query"])["words"]
     return rows.assign(query=queries, source=parts["source"]).join(pd.concat(found) if found else [])
 
 # %% ../nbs/01b_webvision.ipynb #e500d226

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Batches', 'SHARD_BYTES', 'SHARD_SECONDS', 'key_of', 'text_keys', 'Rows', 'cache_folder', 'fill']
 
-# %% ../../nbs/core/cache.ipynb #86443dc0
+# %% ../../nbs/core/cache.ipynb #2fc77547
 import hashlib
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -12,9 +12,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from .method import fingerprint
 from .store import Array, Run, atomic, digest, progress
+from .team import SPREAD_FROM, available, spread, team
 
 # %% ../../nbs/core/cache.ipynb #b8f71276
 def key_of(content: bytes) -> int:
@@ -73,13 +75,35 @@ def _write_shard(folder: Path, keys: Array, values: Array) -> None:
             np.save(file, content)
 
 
+def _store(folders: Sequence[Path], keys: Array, batches: Batches, left: int, label: str) -> None:
+    done: list[Array] = []
+    values: list[Sequence[Array]] = []
+    held, since = 0, time.monotonic()
+    with progress(None, label, left) as bar:
+        for positions, batch in batches:
+            done.append(positions)
+            values.append(batch)
+            held += sum(part.nbytes for part in batch)
+            bar.update(len(positions))
+            left -= len(positions)
+            if not left or held > SHARD_BYTES or time.monotonic() - since > SHARD_SECONDS:
+                for folder, parts in zip(folders, zip(*values, strict=True), strict=True):
+                    _write_shard(folder, keys[np.concatenate(done)], np.concatenate(parts))
+                done, values, held, since = [], [], 0, time.monotonic()
+
+
 def fill(
-    folders: Sequence[Path], keys: Array, compute: Callable[[Array, list[int]], Batches], label: str
+    folders: Sequence[Path],
+    keys: Array,
+    compute: Callable[[Array, list[int]], Batches],
+    label: str,
+    device: torch.device | None = None,
 ) -> list[Rows]:
     """The rows of `keys` in each cache.
 
     `compute(positions, caches)` is told which positions in `keys` and which caches are lacking.
     It yields some of those positions at a time, with an array of values for each of those caches.
+    Work on a `device` is shared among the team, whose members each write shards of their own.
     """
     found = [Rows(folder, keys) for folder in folders]
     lacking = [number for number, rows in enumerate(found) if (rows.places < 0).any()]
@@ -87,18 +111,13 @@ def fill(
         return found
     missing = np.flatnonzero(np.any([found[number].places < 0 for number in lacking], axis=0))
     missing = missing[~pd.Index(keys[missing]).duplicated()]
-    done: list[Array] = []
-    values: list[Sequence[Array]] = []
-    left, held, since = len(missing), 0, time.monotonic()
-    with progress(None, label, len(missing)) as bar:
-        for positions, batch in compute(missing, lacking):
-            done.append(positions)
-            values.append(batch)
-            held += sum(part.nbytes for part in batch)
-            bar.update(len(positions))
-            left -= len(positions)
-            if not left or held > SHARD_BYTES or time.monotonic() - since > SHARD_SECONDS:
-                for number, parts in zip(lacking, zip(*values, strict=True), strict=True):
-                    _write_shard(folders[number], keys[np.concatenate(done)], np.concatenate(parts))
-                done, values, held, since = [], [], 0, time.monotonic()
+
+    def work(positions: Array) -> None:
+        _store([folders[number] for number in lacking], keys, compute(positions, lacking), len(positions), label)
+
+    if device and available() > 1 and len(missing) >= SPREAD_FROM:
+        folders[0].mkdir(parents=True, exist_ok=True)
+        spread(lambda: work(missing[team().rank :: team().size]), folders[0], device)
+    else:
+        work(missing)
     return [Rows(folder, keys) for folder in folders]

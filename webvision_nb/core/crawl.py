@@ -53,7 +53,8 @@ class Crawl:
     @cached_property
     def labels(self) -> Array:
         """Each row's class as a number, or -1 where it has none."""
-        return pd.Index(self.classes).get_indexer(self.manifest["label"])
+        codes, names = pd.factorize(self.manifest["label"])
+        return pd.Index(self.classes).get_indexer(names)[codes]
 
     @cached_property
     def training(self) -> pd.DataFrame:
@@ -66,6 +67,11 @@ class Crawl:
     def sources(self, rows: Array) -> Sources:
         self.require_images()
         return Sources(self.manifest, rows)
+
+    def has_rows_of(self, table: pd.DataFrame) -> bool:
+        """Whether `table` has the images and labels of the training rows, in their order."""
+        pairs = ((table[name].array, self.training[name].array) for name in ("image", "label"))
+        return len(table) == len(self.training) and all((theirs == ours).all() for theirs, ours in pairs)
 
     def is_noisy(self, use: str) -> bool:
         """Whether `val` or `test` was held out from the crawl, and so has the crawl's wrong labels."""

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['pick_device', 'cores', 'one_thread', 'send', 'precision', 'autocast', 'memory_advice', 'download_advice']
 
-# %% ../../nbs/core/device.ipynb #3a8890b8
+# %% ../../nbs/core/device.ipynb #00b1f8bf
 import ctypes
 import os
 import platform
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .params import UserError, choose, require
 from .store import Array
+from .team import team
 
 # %% ../../nbs/core/device.ipynb #a606186f
 def _keep_freed_memory() -> None:
@@ -41,7 +42,8 @@ def pick_device(name: str | torch.device = "auto") -> torch.device:
 
 def cores() -> int:
     """The number of cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, count // team().neighbours)
 
 
 @contextmanager

@@ -55,7 +55,7 @@ def predictions(crawl: Crawl, models: Sequence[Model], rows: Array, views: str, 
             return numbered(positions, predictor(crawl.sources(rows[positions])))
 
         folders = [cache_folder(crawl.run, "predictions", [models[i].key, views], Predictor) for i in group]
-        found |= zip(group, fill(folders, contents(crawl, rows), compute, "Predicting"), strict=True)
+        found |= zip(group, fill(folders, contents(crawl, rows), compute, "Predicting", device), strict=True)
     return [found[position] for position in range(len(models))]
 
 
@@ -84,7 +84,7 @@ def likeliest(crawl: Crawl, models: Sequence[Model], rows: Array, device: torch.
             return numbered(positions, ([np.stack([top.classes, top.chances], 1, dtype=np.float32)] for top in tops))
 
         folder = cache_folder(crawl.run, "likeliest", model.key, likeliest)
-        stored += fill([folder], contents(crawl, rows), compute, "Predicting")
+        stored += fill([folder], contents(crawl, rows), compute, "Predicting", device)
     parts = []
     for part in blocks(len(rows), len(crawl.classes)):
         total = np.zeros((len(rows[part]), len(crawl.classes)), np.float32)
@@ -135,4 +135,6 @@ def features(crawl: Crawl, encoder: Model | str, rows: Array, device: torch.devi
         return ([crop_features(network, pixels)[:, 0].cpu().numpy()] for pixels in batches)
 
     folder = cache_folder(crawl.run, "features", [identity, asdict(view)], features)
-    return fill([folder], keys, lambda positions, _: numbered(positions, encode(positions)), "Encoding images")[0]
+    return fill([folder], keys, lambda positions, _: numbered(positions, encode(positions)), "Encoding images", device)[
+        0
+    ]

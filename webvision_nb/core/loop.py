@@ -4,7 +4,7 @@
 __all__ = ['CHECKPOINT_SECONDS', 'COMPILE_FROM_STEPS', 'Schedule', 'rate_factor', 'make_optimiser', 'summed_loss',
            'distillation_loss', 'fit']
 
-# %% ../../nbs/core/loop.ipynb #c5be5b71
+# %% ../../nbs/core/loop.ipynb #46fe4764
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -17,6 +17,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from .augment import Step
@@ -24,6 +25,7 @@ from .device import autocast, memory_advice, precision, send
 from .params import UserError, choose, require
 from .sampling import Sampler, Targets
 from .store import atomic, progress
+from .team import team
 
 # %% ../../nbs/core/loop.ipynb #25f73472
 @dataclass(frozen=True)
@@ -90,7 +92,9 @@ def _steps(sampler: Sampler, schedule: Schedule, batch_size: int, first: int) ->
         order = sampler.epoch(epoch / schedule.epochs, np.random.default_rng([schedule.seed, 0, epoch]))
         for index in range(max(0, first - epoch * per_epoch), per_epoch):
             rows = order[index * batch_size : (index + 1) * batch_size]
-            yield rows, np.random.default_rng([schedule.seed, 1, epoch, index])
+            # Every member draws the same batch and takes its own part, so the sampling is that of one process.
+            rank, size = team().rank, team().size
+            yield rows[rank::size], np.random.default_rng([schedule.seed, 1 + rank, epoch, index])
 
 # %% ../../nbs/core/loop.ipynb #44f98c4b
 def distillation_loss(logits: Tensor, taught: Tensor, temperature: float) -> Tensor:
@@ -107,7 +111,10 @@ def _backward_on_labels(
         share = float(rng.beta(schedule.mixup, schedule.mixup))
         batch, wanted = batch.lerp_(batch.flip(0), share), wanted.lerp_(wanted.flip(0), share)
     parts = min(schedule.accumulate, len(batch) // 2)
-    for inputs, some_wanted in zip(batch.tensor_split(parts), wanted.tensor_split(parts), strict=True):
+    for number, (inputs, some_wanted) in enumerate(
+        zip(batch.tensor_split(parts), wanted.tensor_split(parts), strict=True)
+    ):
+        trainer.share_gradients(number == parts - 1)
         with autocast(device, schedule.low_precision):
             output, taught = trainer.forward(inputs), None if teacher is None else teacher(inputs)
         logits, *auxiliary = output if isinstance(output, tuple) else [output]
@@ -118,15 +125,17 @@ def _backward_on_labels(
             loss = loss + distillation_loss(logits, taught, schedule.temperature)
         if targets.truth is not None:
             guesses.append(logits.argmax(1))
-        trainer.backward(loss / len(batch))
+        trainer.backward(loss / trainer.batch_size)
     if targets.truth is not None:
         labels = send(np.stack([targets.labels[rows], targets.truth[rows]]), device)
         trainer.state["hits"] += (torch.cat(guesses) == labels).float().mean(1)
 
 # %% ../../nbs/core/loop.ipynb #514ae650
 class _Trainer:
-    def __init__(self, network: nn.Module, schedule: Schedule, device: torch.device, steps: int) -> None:
-        self.network, self.schedule, self.device = network, schedule, device
+    def __init__(
+        self, network: nn.Module, schedule: Schedule, device: torch.device, steps: int, batch_size: int
+    ) -> None:
+        self.network, self.schedule, self.device, self.batch_size = network, schedule, device, batch_size
         self.optimiser = make_optimiser(network, schedule)
         scaled = schedule.low_precision and precision(device) == torch.float16
         self.scaler = torch.amp.GradScaler(device.type, enabled=scaled)
@@ -134,18 +143,27 @@ class _Trainer:
         if schedule.average:
             decay = get_ema_multi_avg_fn(max(0.0, 1 - 1 / (schedule.average * steps)))
             self.parts["average"] = AveragedModel(network, multi_avg_fn=decay, use_buffers=True)
-        self.forward: Any = network
+        self.shared = DistributedDataParallel(network) if team().size > 1 else None
+        self.forward: Any = self.shared or network
         sums = {"loss": torch.zeros((), device=device), "hits": torch.zeros(2, device=device)}
         self.state: dict[str, Any] = {"step": 0, "history": [], "seconds": 0.0, **sums}
 
     def compile(self) -> None:
         # CUDA graphs reuse their gradient buffers, which accumulation cannot allow.
-        mode = "reduce-overhead" if self.schedule.accumulate == 1 else "default"
-        self.forward = torch.compile(self.network, mode=mode)
+        mode = "reduce-overhead" if self.schedule.accumulate == 1 and not self.shared else "default"
+        self.forward = torch.compile(self.forward, mode=mode)
+
+    def share_gradients(self, wanted: bool) -> None:
+        if self.shared:  # what `no_sync` sets
+            self.shared.require_backward_grad_sync = wanted
 
     def backward(self, loss: Tensor) -> None:
-        self.scaler.scale(loss).backward()
-        self.state["loss"] += loss.detach()
+        """`loss` is this member's part of the batch's. DDP averages over members, where we need the sum."""
+        self.scaler.scale(loss * team().size).backward()
+        whole = loss.detach().clone()
+        if self.shared:
+            torch.distributed.all_reduce(whole)
+        self.state["loss"] += whole
 
     def update(self, rate: float) -> None:
         for group in self.optimiser.param_groups:
@@ -164,7 +182,7 @@ class _Trainer:
         if scored:
             row["train_given"], row["train_true"] = (self.state["hits"] / steps).tolist()
         self.network.eval()
-        self.state["history"].append(row | measure(epoch))
+        self.state["history"].append(row | ({} if team().rank else measure(epoch)))
         self.network.train()
         self.state["loss"].zero_()
         self.state["hits"].zero_()
@@ -199,14 +217,17 @@ def fit(
     checkpoint: Path,
     after_epoch: Callable[[int], dict[str, Any]],
     teacher: nn.Module | None = None,
+    compiled: bool = False,
 ) -> tuple[list[dict[str, Any]], float]:
     """Train in place. Returns a row per epoch, with what `after_epoch` measured, and the seconds spent in all."""
     require(sampler.count >= 2, "Training needs at least two rows. Choose a longer list.")
     batch_size = min(schedule.batch_size, sampler.count)
     per_epoch = sampler.count // batch_size
     total = per_epoch * schedule.epochs
-    trainer = _Trainer(network, schedule, device, total)
-    if device.type == "cuda" and total >= COMPILE_FROM_STEPS and targets:
+    least = 2 * team().size * schedule.accumulate
+    require(team().size == 1 or batch_size >= least, f"With these devices, batch_size must be at least {least}.")
+    trainer = _Trainer(network, schedule, device, total, batch_size)
+    if compiled or (device.type == "cuda" and total >= COMPILE_FROM_STEPS and targets):
         trainer.compile()
     if checkpoint.exists():
         trainer.load(checkpoint)
@@ -230,7 +251,7 @@ def fit(
                 trainer.backward(loss)
             trainer.update(schedule.learning_rate * rate_factor(step, total, schedule.warmup, schedule.decay))
             epoch, within = divmod(step + 1, per_epoch)
-            due = time.monotonic() - saved > CHECKPOINT_SECONDS
+            due = time.monotonic() - saved > CHECKPOINT_SECONDS and not team().rank
             if due or not within:
                 require(state["loss"].isfinite(), f"The loss turned NaN by step {step + 1}. Lower learning_rate.")
             if not within:

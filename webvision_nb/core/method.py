@@ -43,7 +43,7 @@ def _read(code: CodeType) -> tuple[str, list[str]]:
     return ast.unparse(tree), sorted({node.id for node in names} - local)
 
 # %% ../../nbs/core/method.ipynb #316196d0
-_PLUMBING = {f"webvision_nb.core.{name}" for name in ("method", "params", "store", "plots")}
+_PLUMBING = {f"webvision_nb.core.{name}" for name in ("method", "params", "store", "plots", "team")}
 
 
 def _ours(thing: Any) -> bool:

@@ -1,0 +1,41 @@
+"""What only a GPU can show. `make gpu` runs these, and then the GPU's benchmarks."""
+
+import numpy as np
+import pytest
+import torch
+from conftest import picture
+
+import webvision_nb as wv
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+ON_GPU = {"preset": "demo", "device": "cuda", "batch_size": 32}
+
+
+@pytest.mark.parametrize("compile_from", [0, 10**9])
+def test_a_model_learns_and_predicts_alike_on_the_cpu(compile_from, tiny_data, tmp_path, monkeypatch):
+    monkeypatch.setattr("webvision_nb.core.loop.COMPILE_FROM_STEPS", compile_from)
+    model, images = (
+        wv.train_model(wv.load_crawl(tiny_data, tmp_path), "resnet", epochs=6, **ON_GPU),
+        list(map(picture, range(8))),
+    )
+    assert model.metrics["top1"] > 0.4
+    assert np.allclose(
+        *(wv.load_classifier(model.folder, on).probabilities(images) for on in ("cpu", "cuda")), atol=0.05
+    )
+
+
+def test_the_recipe_and_the_studies_run(tiny_data, tmp_path):
+    crawl = wv.load_crawl(tiny_data, tmp_path)
+    assert wv.run_recipe(crawl, signals="graph,probe", epochs=6, **ON_GPU).candidates["top1"].max() > 0.4
+    assert "precision" in wv.run_tricks(crawl, tricks="precision,distillation", epochs=1, **ON_GPU)["arm"].tolist()
+    assert wv.run_clam(crawl, [0.2], epochs=2, **ON_GPU)["validation"].max() > 0.15
+    assert wv.run_transfer(crawl, backbones="random", preset="demo", device="cuda")["miou"].min() > 0.1
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_gpus_train_one_model(tiny_data, tmp_path):
+    wv.use_devices(2)
+    try:
+        assert wv.train_model(wv.load_crawl(tiny_data, tmp_path), "resnet", epochs=6, **ON_GPU).metrics["top1"] > 0.4
+    finally:
+        wv.use_devices(1)
