@@ -16,7 +16,7 @@ from webvision_nb import UserError, export_data, load_classifier, load_crawl, ru
 from webvision_nb.core.networks import size_and_cost
 from webvision_nb.core.presets import Options
 from webvision_nb.core.sampling import TopK
-from webvision_nb.judge import Judge, mistake_table
+from webvision_nb.judge import Judge, Mistakes
 from webvision_nb.linear import Heads, Teaching, best_trial, try_heads
 from webvision_nb.overrules import read_overrules
 from webvision_nb.plan import default_plan, fit_to_budget
@@ -41,7 +41,7 @@ def test_noise_is_cleaned_and_clean_labels_are_believed(noise, seed):
     labels = np.where(rng.random(2400) < noise, (truth + 1) % 6, truth)
     scores, heads = score_arrays(labels[:1200], features=points[:1200]), Heads(points[:1200], 6, CPU)
     teaching = Teaching(heads, scores, labels[:1200], scores["suggested_label"].fillna(-1).to_numpy(int))
-    judge = Judge(labels[1200:1400], mistake_table(teaching.first, labels[:1200], 6))
+    judge = Judge(labels[1200:1400], Mistakes(teaching.first, labels[:1200], 6))
     trials = try_heads(teaching, judge, points[1200:1400])
     best = best_trial(trials, scores, judge)
     ours, plain = (

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['balanced', 'Heads', 'Teaching', 'Trial', 'tune', 'try_heads', 'best_trial']
 
-# %% ../nbs/11b_linear.ipynb #48a830a4
+# %% ../nbs/11b_linear.ipynb #f5a14ac6
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ from .core.cache import Rows
 from .core.metrics import blocks
 from .core.sampling import TopK, join_top_k, top_k
 from .core.store import Array, progress
-from .judge import Judge, Mark, mistake_table
+from .judge import Judge, Mark, Mistakes
 
 # %% ../nbs/11b_linear.ipynb #b336df69
 def balanced(targets: TopK, classes: int) -> Array:
@@ -106,10 +106,10 @@ class Teaching:
         return self._obeying(self.heads.beliefs(head, revise), self.settled)
 
     def by_mistakes(self, head: Tensor) -> TopK:
-        table = mistake_table(self.first, self.labels, self.heads.classes)
+        table = Mistakes(self.first, self.labels, self.heads.classes)
 
         def revise(part: slice, chances: Array) -> Array:
-            chances *= table.T[self.labels[part]]
+            chances *= table.chances_of(self.labels[part])
             return chances / chances.sum(axis=1, keepdims=True)
 
         return self._obeying(self.heads.beliefs(head, revise), self.settled)

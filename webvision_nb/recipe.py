@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['cleaned_rows', 'best_pair', 'Result', 'command_for', 'run_recipe', 'describe_result']
 
-# %% ../nbs/11_recipe.ipynb #7af29ede
+# %% ../nbs/11_recipe.ipynb #c26228bf
 import shlex
 from dataclasses import asdict, dataclass, replace
 from itertools import combinations
@@ -34,7 +34,7 @@ from .core.shelf import shelve
 from .core.store import Array, read_json, write_json
 from .ensemble import Ensemble, Member, make_ensemble, member_scores
 from .filter import IMAGE_ENCODER, available_signals, check_signals, score_crawl
-from .judge import Judge, Mark, mistake_table
+from .judge import Judge, Mark, Mistakes
 from .lessons import plan_lesson
 from .linear import Heads, Teaching, Trial, best_trial, try_heads, tune
 from .overrules import adopt_overrules
@@ -96,7 +96,7 @@ class _Search:
         self.heads, labels = Heads(frozen.features(rows), len(crawl.classes), frozen.device), crawl.labels[rows]
         others = pd.Index(crawl.classes).get_indexer(scores["suggested_label"].astype(object))[rows]
         teaching = Teaching(self.heads, scores.iloc[rows], labels, others)
-        mistakes = mistake_table(teaching.first, labels, len(crawl.classes)) if crawl.is_noisy("val") else None
+        mistakes = Mistakes(teaching.first, labels, len(crawl.classes)) if crawl.is_noisy("val") else None
         self.judge, self.obeying = Judge(crawl.labels[checked], mistakes), bool(teaching.overruled.any())
         self.trials = try_heads(teaching, self.judge, frozen.features(checked)[:])
         self.best = best_trial(self.trials, scores.iloc[rows], self.judge)
