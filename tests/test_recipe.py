@@ -10,9 +10,11 @@ import pytest
 import torch
 from conftest import CPU, QUICK, picture, write_crawl
 from PIL import Image
+from scipy.stats import binomtest
 from sklearn.linear_model import LogisticRegression
 
 from webvision_nb import UserError, export_data, load_classifier, load_crawl, run_recipe, score_arrays, score_crawl
+from webvision_nb.core.metrics import accuracy_interval
 from webvision_nb.core.networks import size_and_cost
 from webvision_nb.core.presets import Options
 from webvision_nb.core.sampling import TopK
@@ -48,6 +50,12 @@ def test_noise_is_cleaned_and_clean_labels_are_believed(noise, seed):
         (heads.logits(t.head, points[1400:]).argmax(1) == truth[1400:]).mean() for t in (best, trials["all"])
     )
     assert 1 - ours < (1 - plain) / 2 if noise else best.name == "all"
+
+
+@pytest.mark.parametrize("right", [0, 3, 8])
+def test_the_interval_of_equal_classes_is_scipys_wilson_interval(right):
+    expected = binomtest(right, 8).proportion_ci(method="wilson")
+    assert accuracy_interval(np.arange(8) < right, np.arange(8) % 2) == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_larger_budget_never_plans_less_and_given_settings_stand(tiny):

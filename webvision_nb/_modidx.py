@@ -277,6 +277,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                          'webvision_nb/core/metrics.py'),
                                            'webvision_nb.core.metrics.accuracy': ( 'core/metrics.html#accuracy',
                                                                                    'webvision_nb/core/metrics.py'),
+                                           'webvision_nb.core.metrics.accuracy_interval': ( 'core/metrics.html#accuracy_interval',
+                                                                                            'webvision_nb/core/metrics.py'),
                                            'webvision_nb.core.metrics.blocks': ('core/metrics.html#blocks', 'webvision_nb/core/metrics.py'),
                                            'webvision_nb.core.metrics.class_weights': ( 'core/metrics.html#class_weights',
                                                                                         'webvision_nb/core/metrics.py'),

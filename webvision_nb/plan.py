@@ -98,7 +98,7 @@ def fit_to_budget(crawl: Crawl, plan: Plan, options: Options, seconds: float, sp
     least, most = (0, 10) if plan.pretrained else (2, 200)
     epochs = options.epochs or min(most, max(least, math.floor(spare / epoch)))
     needed = (before_training(plan) + epochs * epoch) / 60
-    note = f"Expect about {needed:.0f} minutes" + (", which is over the budget." if needed > seconds / 60 else ".")
+    note = f"Expect about {needed:.1f} minutes" + (", which is over the budget." if needed > seconds / 60 else ".")
     return replace(plan, epochs=epochs, note=note + " There is no time to fine-tune." * (not epochs))
 
 # %% ../nbs/11c_plan.ipynb #d17b100a

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['cleaned_rows', 'best_pair', 'Result', 'command_for', 'run_recipe', 'describe_result']
 
-# %% ../nbs/11_recipe.ipynb #c26228bf
+# %% ../nbs/11_recipe.ipynb #43905b65
 import shlex
 from dataclasses import asdict, dataclass, replace
 from itertools import combinations
@@ -27,7 +27,7 @@ from webvision_nb.candidates import (
 )
 from .core.crawl import Crawl
 from .core.inference import encoder_architecture
-from .core.metrics import accuracy, blocks, interval, paired_gain
+from .core.metrics import accuracy, accuracy_interval, blocks, paired_gain
 from .core.model import Model
 from .core.presets import Options, pick_preset, read_options
 from .core.shelf import shelve
@@ -150,7 +150,7 @@ def _candidate_table(crawl: Crawl, search: _Search, chosen: str) -> pd.DataFrame
         ranks = search.tested[name]["rank"].to_numpy()
         row = {"candidate": name, "chosen": name == chosen, "control": name == control, "validation_loss": mark.loss}
         row |= accuracy(ranks, labels) | dict(
-            zip(("top1_class_low", "top1_class_high"), interval(ranks == 0, labels), strict=True)
+            zip(("top1_class_low", "top1_class_high"), accuracy_interval(ranks == 0, labels), strict=True)
         )
         rows.append(row | paired_gain(ranks == 0, search.tested[control]["rank"].to_numpy() == 0, labels))
     return pd.DataFrame(rows)

@@ -3,9 +3,10 @@
 # %% auto #0
 __all__ = ['UserError', 'choose', 'require', 'as_list', 'convert', 'check_parameters', 'check_export']
 
-# %% ../../nbs/core/params.ipynb #9c3baf57
+# %% ../../nbs/core/params.ipynb #6558475b
 import ast
 import difflib
+import gc
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -71,6 +72,8 @@ def _declarations(cell: str) -> dict[str, str]:
 
 def check_parameters(namespace: dict[str, Any]) -> None:
     """Refuse unknown parameters and a stale export, and convert the known parameters in place."""
+    # Importing torch and timm makes a million objects, and collecting among them takes a fifth of that time.
+    gc.set_threshold(100_000)
     history = namespace["In"]
     declared = next((found for cell in reversed(history) if (found := _declarations(cell))), {})
     for cell in history:
