@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from .core.crawl import Crawl
+from .core.device import precision
 from .core.loop import Schedule
 from .core.model import Model
 from .core.networks import Architecture, Network
@@ -41,7 +42,7 @@ FAMILIES = {"resnet": "resnet_a", "inception": "inception_v3", "mobilenet": "mob
 
 def possible_tricks(family: str, device: torch.device) -> list[str]:
     lacking = ["gamma", "b", "c", "d"] * (choose(family, FAMILIES, "model") != "resnet")
-    return [trick for trick in TRICKS if trick not in lacking + ["precision"] * (device.type != "cuda")]
+    return [trick for trick in TRICKS if trick not in lacking + ["precision"] * (precision(device) == torch.float32)]
 
 # %% ../nbs/08a_arms.ipynb #6f6cb72d
 @dataclass(frozen=True)

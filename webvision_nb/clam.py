@@ -40,7 +40,7 @@ class Size:
 
 SIZES = {
     "demo": Size("resnet_bcd", 32, 512, 500, "0.05,0.4", 1e-3),
-    "small": Size("inception_v3", 75, 384, 300, "0.05,0.17,0.4", 3e-4),
+    "small": Size("inception_v3", 75, 768, 500, "0.05,0.17,0.4", 3e-4),
     "paper": Size("inception_v3", 299, None, None, "0.01,0.05,0.09,0.17,0.4", 1e-4),
 }
 

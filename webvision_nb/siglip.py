@@ -38,7 +38,7 @@ class Siglip:
 
     @torch.inference_mode()
     def _embed(self, tower: str, **inputs: Any) -> list[Array]:
-        with autocast(self.device):
+        with autocast(self.device, on_cpu=True):
             return [F.normalize(getattr(self._loaded[0], tower)(**inputs).pooler_output.float()).cpu().numpy()]
 
     def images(self, rows: Array) -> Array:

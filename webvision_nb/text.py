@@ -60,7 +60,7 @@ def encode(model: Any, tokenizer: Any, texts: Sequence[str]) -> Iterator[tuple[A
             ids = np.full(mask.shape, tokenizer.pad_token_id or 0)
             ids[mask] = np.concatenate([tokens[i] for i in batch])
             present = send(mask, model.device)
-            with memory_advice("Name a smaller text_encoder."), autocast(model.device):
+            with memory_advice("Name a smaller text_encoder."), autocast(model.device, on_cpu=True):
                 states = model(input_ids=send(ids, model.device), attention_mask=present).last_hidden_state
             yield first + batch, F.normalize((states.float() * present[..., None]).sum(1)).cpu().numpy()
 

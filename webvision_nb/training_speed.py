@@ -52,7 +52,7 @@ def timm_training(
     forward, loss = torch.compile(network) if compiled else network, LabelSmoothingCrossEntropy(0.1)
     for epoch in progress(range(schedule.epochs), "timm"):
         for images, labels in loader:
-            with autocast(device):
+            with autocast(device, on_cpu=True):
                 found = loss(forward(images.contiguous(memory_format=torch.channels_last)), labels)
             found.backward()
             optimiser.step()

@@ -74,7 +74,7 @@ class Size:
 
 SIZES = {
     "demo": {Detection: Size(96, 32, 2, 4, 3e-3), Segmentation: Size(96, 32, 3, 8, 3e-3)},
-    "small": {Detection: Size(192, 32, 4, 4, 2e-3), Segmentation: Size(160, 32, 8, 8, 2e-3)},
+    "small": {Detection: Size(192, 32, 6, 4, 2e-3), Segmentation: Size(160, 32, 12, 8, 2e-3)},
     "paper": {Detection: Size(600, 256, 20, 8, 1e-4), Segmentation: Size(480, 256, 120, 16, 1e-4)},
 }
 

@@ -64,7 +64,8 @@ def run_tricks(
     possible = possible_tricks(model, pick_device(study.options.device))
     wanted = [choose(trick.lower(), TRICKS, "trick") for trick in as_list(tricks)] or possible
     for trick in wanted:
-        require(trick in possible, f"{TRICKS[trick]} needs {'a GPU' if trick == 'precision' else 'model=resnet'}.")
+        needs = "a GPU, or a CPU with bfloat16" if trick == "precision" else "model=resnet"
+        require(trick in possible, f"{TRICKS[trick]} needs {needs}.")
     every = study.preset == "paper" if leave_one_out is None else leave_one_out
     arms, rows = plan_arms([trick for trick in TRICKS if trick in wanted], every), []
     for seed in seed_list(study.options.seed, (3 if study.preset == "small" else 1) if seeds is None else seeds):

@@ -67,12 +67,12 @@ def send(values: Array | Tensor, device: torch.device) -> Tensor:
 
 def precision(device: torch.device) -> torch.dtype:
     if device.type != "cuda":
-        return torch.float32
+        return torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
-def autocast(device: torch.device, wanted: bool = True) -> torch.autocast:
-    if wanted and device.type == "cuda":
+def autocast(device: torch.device, wanted: bool = True, *, on_cpu: bool = False) -> torch.autocast:
+    if wanted and (on_cpu or device.type == "cuda") and precision(device) != torch.float32:
         return torch.autocast(device.type, precision(device))
     return torch.autocast(device.type, enabled=False)
 

@@ -44,7 +44,7 @@ class Schedule:
     seed: int = 0
     decay: str = "cosine"
     decay_biases: bool = False
-    low_precision: bool = True  # on a GPU
+    low_precision: bool = True  # where the device has it
     temperature: float = 20.0  # of a teacher
     average: float = 0.0
 
@@ -115,7 +115,7 @@ def _backward_on_labels(
         zip(batch.tensor_split(parts), wanted.tensor_split(parts), strict=True)
     ):
         trainer.share_gradients(number == parts - 1)
-        with autocast(device, schedule.low_precision):
+        with autocast(device, schedule.low_precision, on_cpu=True):
             output, taught = trainer.forward(inputs), None if teacher is None else teacher(inputs)
         logits, *auxiliary = output if isinstance(output, tuple) else [output]
         loss = summed_loss(logits, some_wanted, schedule.loss)
