@@ -21,16 +21,16 @@ test: install
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
 
-# The GPU's tests and benchmarks. DATA is a folder with flowers, flickr10 and CIFAR-10N (see docs/filter.md).
+# The GPU's tests and benchmarks. DATA is a folder with flowers, flickr10, CIFAR-10 and CIFAR-10N (see docs/filter.md).
 BENCH = $(BIN)/papermill nbs/12_benchmarks.ipynb out.ipynb --log-output -p device cuda
-NOISY = $(BIN)/webvision run $(DATA)/cifar10n_worst --device cuda --minutes 5
 gpu: install
 	$(BIN)/pytest tests/test_gpu.py
 	$(BENCH) -p data $(DATA)/flowers -p only training,inference,loader -p images 8192
 	$(BENCH) -p data $(DATA)/cifar10n_worst -p only cifar -p images 45000
 	$(BENCH) -p data $(DATA)/flickr10 -p only accuracy
-	$(NOISY) --no-pretrained --name scratch
-	$(NOISY) --name pretrained
+	$(BENCH) -p data $(DATA)/cifar10n_worst -p suite recipe
+	$(BIN)/webvision run $(DATA)/cifar10n_worst --device cuda --minutes 5 --no-pretrained --name scratch
+	$(BIN)/webvision run $(DATA)/cifar10 --device cuda
 
 # nbdev leaves the modules of deleted notebooks behind, so the old export goes first.
 export: install

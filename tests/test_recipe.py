@@ -22,6 +22,7 @@ from webvision_nb.judge import Judge, Mistakes
 from webvision_nb.linear import Heads, Teaching, best_trial, try_heads
 from webvision_nb.overrules import read_overrules
 from webvision_nb.plan import default_plan, fit_to_budget
+from webvision_nb.quality import fine_tuned_hits
 
 
 def test_a_head_is_scikit_learns_balanced_logistic_regression():
@@ -64,9 +65,8 @@ def test_a_larger_budget_never_plans_less_and_given_settings_stand(tiny):
     speed = 40 * size_and_cost(plan.architecture(tiny, options), 2)[1]
     plans = [fit_to_budget(tiny, plan, options, seconds, speed) for seconds in (20, 300, 3000)]
     assert plan.pretrained and [one.epochs for one in plans] == sorted(one.epochs for one in plans)
-    assert (plans[0].epochs, plans[0].siglip, plans[0].image_size) == (0, False, 84) and "over the budget" in plans[
-        0
-    ].note
+    assert (plans[0].epochs, plans[0].siglip, plans[0].image_size) == (0, False, 84)
+    assert "over the budget" in plans[0].note
     assert (plans[2].epochs, plans[2].siglip, plans[2].image_size) == (10, True, 112)
     fixed = fit_to_budget(tiny, plan, Options(preset="small", epochs=3, image_size=112), 20, speed)
     assert (fixed.epochs, fixed.image_size) == (3, 112)
@@ -114,6 +114,15 @@ def test_a_pretrained_model_predicts_as_it_was_measured_and_in_onnx(tmp_path):
         [found] = session.run(None, {"images": classifier.preprocess(some)})
         assert np.allclose(found, classifier.probabilities(some), atol=1e-4)
     assert b"site-packages" not in (tmp_path / "model.onnx").read_bytes()
+
+
+def test_the_peer_fine_tunes_only_on_the_rows_that_it_keeps(tmp_path):
+    write_crawl(tmp_path / "data", ["cat", "dog"] * 20)
+    crawl, options = load_crawl(tmp_path / "data", tmp_path / "run"), Options(image_size=28, epochs=1, device="cpu")
+    kept = crawl.rows("train")[:20]
+    assert len(fine_tuned_hits(crawl, default_plan(crawl, None, None, options), options, kept)) == 4
+    lessons = [pd.read_parquet(file)["row"].tolist() for file in tmp_path.glob("run/outputs/model-*/lesson.parquet")]
+    assert lessons == [kept.tolist()] * 2
 
 
 def test_overrules_are_obeyed_by_training_and_export(cooked, tiny_data, tmp_path):

@@ -32,6 +32,7 @@ def test_the_scale_steps_do_their_work(tmp_path):
         found[name] = step(tmp_path / name, 2000)()
     assert len(found["lists"][0]) == 2000 and found["partial"][0].mean() == pytest.approx(0.53, abs=0.01)
     assert found["filter"]["f1"] > 0.9 and found["neighbours"]["recall"] > 0.99
+    assert found["copies"]["recall_4_bits"] > 0.99
 
 
 def test_both_sides_of_a_benchmark_do_the_same_work(tiny, tmp_path):

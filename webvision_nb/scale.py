@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['Work', 'STEPS', 'read_lists', 'partial_lists', 'rank_weights', 'confusion_cleaning', 'first_batch', 'nine_models',
-           'whole_filter', 'cleanlab', 'neighbours', 'scale_suite']
+           'whole_filter', 'cleanlab', 'neighbours', 'near_copies', 'scale_suite']
 
 # %% ../nbs/12c_scale.ipynb #5f271789
 import multiprocessing
@@ -29,6 +29,7 @@ from .core.metrics import blocks, read_out
 from .core.params import choose, require
 from .core.sampling import TopK
 from .core.store import Array, Run, progress
+from .duplicates import close_hashes
 from .filter import partial_list
 from .fusion import Fused, fit_fusion
 from .labels import tidy
@@ -163,6 +164,21 @@ def neighbours(folder: Path, rows: int) -> Work:
     exact = torch.cat([(table[some] @ table.T).topk(20).indices for some in np.split(asked, 25)]).numpy()
     return lambda: {"recall": (nearest(vectors, 20)[1][asked, :, None] == exact[:, None]).sum() / exact.size}
 
+# %% ../nbs/12c_scale.ipynb #98bbc158
+def near_copies(_: Path, rows: int) -> Work:
+    rng, count = np.random.default_rng(0), min(2000, rows // 2)
+    hashes, originals = rng.integers(2**64, size=rows, dtype=np.uint64), np.arange(count)
+    bits = np.uint64(1) << rng.random((count, 64)).argsort(axis=1)[:, :4].astype(np.uint64)
+    bits[::2, 2:] = 0
+    hashes[-count:] = hashes[:count] ^ bits.sum(axis=1)
+
+    def work() -> dict[str, float]:
+        pairs = close_hashes(hashes)
+        found = np.isin(originals, pairs[pairs[:, 1] - pairs[:, 0] == rows - count, 0])
+        return {"recall_2_bits": found[::2].mean(), "recall_4_bits": found[1::2].mean()}
+
+    return work
+
 # %% ../nbs/12c_scale.ipynb #eeccaced
 STEPS: dict[str, Callable[[Path, int], Work]] = {
     "lists": read_lists,
@@ -174,6 +190,7 @@ STEPS: dict[str, Callable[[Path, int], Work]] = {
     "filter": whole_filter,
     "cleanlab": cleanlab,
     "neighbours": neighbours,
+    "copies": near_copies,
 }
 
 

@@ -22,8 +22,9 @@ from torch import Tensor
 from .core.augment import Augmentation, Step, TrainingImages
 from .core.crawl import Crawl
 from .core.device import autocast, cores
+from .core.inference import predictions
 from .core.loop import Schedule, fit
-from .core.metrics import class_weights
+from .core.metrics import paired_gain
 from .core.networks import Architecture, Network
 from .core.presets import Options
 from .core.sampling import Sampler, Targets
@@ -118,11 +119,10 @@ def time_training(crawl: Crawl, setup: str, device: torch.device, images: int) -
 
 # %% ../nbs/12d_training_speed.ipynb #b884eb5b
 @torch.inference_mode()
-def _timm_accuracy(crawl: Crawl, network: Network, use: str, device: torch.device) -> float:
+def _timm_hits(crawl: Crawl, network: Network, use: str, device: torch.device) -> Array:
     rows, shape = crawl.rows(use), (3, *[network.architecture.image_size] * 2)
     loader = create_loader(Files(crawl, rows), shape, 64, num_workers=cores(), device=device, persistent_workers=False)
-    hits = torch.cat([network.eval()(images).argmax(1) == labels for images, labels in loader]).cpu().numpy()
-    return float(hits @ class_weights(crawl.labels[rows]))
+    return torch.cat([network.eval()(images).argmax(1) == labels for images, labels in loader]).cpu().numpy()
 
 
 def time_to_accuracy(crawl: Crawl, device: torch.device, size: int = 128, epochs: int = 10) -> list[Row]:
@@ -131,17 +131,23 @@ def time_to_accuracy(crawl: Crawl, device: torch.device, size: int = 128, epochs
         torch.manual_seed(0)
         network = Network(Architecture("resnet18", "paper", size), len(crawl.classes)).place(device)
         times = timm_training(crawl, rows, network, Schedule(epochs, min(128, len(rows)), rate), device)
-        tries.append((*(_timm_accuracy(crawl, network, use, device) for use in ("val", "test")), times[-1] - times[0]))
-    goal, their_test, their_seconds = max(tries)
-    for length in sorted({max(1, round(epochs * share)) for share in (0.3, 0.6, 1, 2)}):
+        checked, tested = (_timm_hits(crawl, network, use, device) for use in ("val", "test"))
+        print(f"timm at rate {rate}: validation top-1 {checked.mean():.3f}.")
+        tries.append((checked.mean(), tested, times[-1] - times[0]))
+    goal, theirs, their_seconds = max(tries, key=lambda one: one[0])
+    for length in sorted({max(1, round(epochs * share)) for share in (0.3, 0.5, 0.7, 1, 1.5, 2)}):
         with tempfile.TemporaryDirectory() as scratch:
             cold, start = replace(crawl, run=Run(scratch)), _now(device)
             settings: dict[str, Any] = {"preset": "small", "device": str(device), "image_size": size // 2}
-            small = train_model(cold, "resnet18", sampling="balanced", epochs=length, **settings)
-            lesson, options = plan_lesson(cold, sampling="balanced"), Options(epochs=1, device=str(device))
-            metrics = continue_training(cold, small, lesson, "large", options, size=size).metrics
-            seconds = _now(device) - start
-        if reached := metrics["val"]["top1_class"] >= goal:
+            small = train_model(cold, "resnet18", epochs=length, **settings)
+            lesson, options = plan_lesson(cold), Options(epochs=1, device=str(device))
+            large = continue_training(cold, small, lesson, "large", options, size=size)
+            seconds, reached = _now(device) - start, large.metrics["val"]["top1"] >= goal
+            [scores] = predictions(cold, [large], crawl.rows("test"), "centre", device)
+            ours = scores[:].argmax(axis=1) == crawl.labels[crawl.rows("test")]
+        if reached:
             break
-    note = f"test top-1 by class {metrics['top1_class']:.3f} after {length} + 1 epochs, against {their_test:.3f}"
+    gain = paired_gain(ours, theirs)
+    note = f"{length} + 1 epochs; test top-1 {ours.mean():.3f} against {theirs.mean():.3f}"
+    note += f" (difference {gain['low']:+.3f} to {gain['high']:+.3f})"
     return [speed_row("time to accuracy", "timm", 2, 1, seconds if reached else np.inf, their_seconds, note)]
