@@ -61,6 +61,22 @@ def test_clean_data_is_left_alone_however_weak_the_features(gap):
     assert score_arrays(given, features=features)["keep"].mean() > 0.97
 
 
+@pytest.mark.parametrize("classes", [15, 40])
+def test_noise_is_found_in_many_large_and_uneven_classes(classes):
+    rng, shares = np.random.default_rng(0), np.geomspace(1, 30, classes)
+    truth = rng.choice(classes, 8000, p=shares / shares.sum())
+    given = np.where(rng.random(8000) < 0.2, rng.permutation(truth), truth)
+    chances = softmax(8 * np.eye(classes)[truth] + rng.normal(size=(8000, classes)), axis=1)
+    features = rng.normal(size=(classes, 32))[truth] + rng.normal(size=(8000, 32))
+    for evidence in ({"features": features}, {"probabilities": chances}):
+        assert f1_score(given != truth, ~score_arrays(given, **evidence)["keep"]) > 0.9
+
+
+def test_many_clean_classes_with_weak_features_are_left_alone():
+    features, given, _ = clouds(2, 4000, classes=100, gap=2.5)
+    assert score_arrays(given, features=features)["keep"].mean() > 0.95
+
+
 def test_off_topic_is_told_from_a_wrong_class():
     features, given, truth = clouds(3, gap=8, noise=0.1, off_topic=0.15)
     verdicts = score_arrays(given, features=features)["verdict"]
