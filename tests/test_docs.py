@@ -8,11 +8,10 @@ ROOT = Path(__file__).resolve().parent.parent
 def test_the_readmes_example_runs(tiny_data, tmp_path, monkeypatch):
     [code] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     monkeypatch.chdir(tmp_path)
-    # The same lines, on a smaller crawl and with the demo's cheap features.
-    monkeypatch.setattr("webvision_nb.filter.IMAGE_ENCODER", "pixels")
     names = {}
-    exec(code.replace('"demo"', repr(str(tiny_data))).replace("epochs=8", "epochs=1"), names)
-    assert len(names["answers"]) == 720
+    # The same lines on a smaller crawl, with the demo's preset.
+    exec(code.replace('"demo"', repr(str(tiny_data))).replace("(crawl)", '(crawl, preset="demo", epochs=1)'), names)
+    assert len(names["answers"]) == 720 and names["result"].report.exists()
 
 
 def test_every_function_in_the_map_of_claims_exists():

@@ -10,6 +10,7 @@ from scipy.special import softmax
 from sklearn.metrics import f1_score, roc_auc_score
 
 from webvision_nb import UserError, load_crawl, partial_list, pixels, score_arrays, score_crawl, siglip, train_model
+from webvision_nb.core.device import precision
 from webvision_nb.core.sampling import top_k
 from webvision_nb.glosses import class_glosses, class_parents, wordnet
 from webvision_nb.gold import auroc, signal_table
@@ -174,7 +175,8 @@ def test_embeddings_are_sentence_transformers(tiny):
     texts = ["a dog", "", "a long story about a cat " * 60, "a dog", "Größe"]
     model = SentenceTransformer(TEXT_ENCODER, device="cpu")
     model.max_seq_length = 128
-    assert np.allclose(embed(tiny.run, texts, TEXT_ENCODER, CPU)[:], model.encode(texts), atol=1e-5)
+    tolerance = 1e-5 if precision(CPU).itemsize == 4 else 3e-3
+    assert np.allclose(embed(tiny.run, texts, TEXT_ENCODER, CPU)[:], model.encode(texts), atol=tolerance)
 
 
 def test_glosses_come_from_the_best_source(tiny):

@@ -43,7 +43,7 @@ def test_gradients_and_sampling_match_one_process(two, tmp_path):
                 yield points[rows]
 
         # An odd batch gives the members unequal parts.
-        schedule = Schedule(3, 25, 0.1, mixup=0, accumulate=2)
+        schedule = Schedule(3, 25, 0.1, mixup=0, accumulate=2, low_precision=False)
         history, _ = fit(network, inputs, targets, sampler, schedule, torch.device("cpu"), tmp_path / "c", lambda _: {})
         return torch.nn.utils.parameters_to_vector(network.parameters()).detach(), seen, history[-1]["loss"]
 

@@ -79,7 +79,7 @@ def test_accuracy_agrees_with_scikit_learn():
 
 def fit_line(tmp_path, network=None, **changes):
     torch.manual_seed(0)
-    network, schedule = network or nn.Linear(7, 7), replace(Schedule(2, 10, 0.1), **changes)
+    network, schedule = network or nn.Linear(7, 7), replace(Schedule(2, 10, 0.1, low_precision=False), **changes)
     inputs = lambda steps, size: (LOGITS[rows] for rows, _ in steps)  # noqa: E731
     fit(network, inputs, Targets(LABELS, 7), Sampler(40), schedule, CPU, tmp_path / "checkpoint.pt", lambda epoch: {})
     return network

@@ -93,11 +93,11 @@ def _own_gpu(place: int) -> dict[str, str]:
 def _local_followers(folder: str, size: int, device: torch.device) -> Iterator[tuple[Any, list[Any]]]:
     require(not device.index, "devices counts from the first GPU. Choose the GPUs with CUDA_VISIBLE_DEVICES.")
     code = "import sys; from webvision_nb.core.team import follow; follow(sys.argv[1], int(sys.argv[2]))"
-    quiet = dict(os.environ) | {"TQDM_DISABLE": "1"}
+    quiet = {**os.environ, "TQDM_DISABLE": "1"}
     followers = [
         subprocess.Popen(
             [sys.executable, "-c", code, folder, str(rank)],
-            env=quiet | (_own_gpu(rank) if device.type == "cuda" else {}),
+            env=quiet | _own_gpu(rank) if device.type == "cuda" else quiet,
             stdout=subprocess.DEVNULL,
         )
         for rank in range(1, size)
