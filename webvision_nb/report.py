@@ -85,6 +85,9 @@ def curves(about: dict[str, Any], tested: pd.DataFrame) -> list[dict[str, str]]:
         for name, (across, up) in lines.items():
             axis.plot(across, up, "k:" if name == "perfect" else ".-", label=name)
         axis.set(**labels)
+        if axis.get_xscale() == "log":  # its usual labels are formulas, which the notebooks' style shows as raw text
+            axis.xaxis.set_major_formatter("{x:.0e}")
+            axis.tick_params(which="minor", labelbottom=False)
         axis.spines[["top", "right"]].set_visible(False)
         axis.legend(frameon=False, fontsize=8)
         figure.savefig(content, format="svg", metadata={"Date": None})
@@ -105,7 +108,7 @@ def curves(about: dict[str, Any], tested: pd.DataFrame) -> list[dict[str, str]]:
 
 # %% ../nbs/11e_report.ipynb #94fd21ca
 def _table(table: pd.DataFrame, shares: tuple[str, ...] = ()) -> dict[str, Any]:
-    rows = table.round(4).astype(object).where(table.notna(), None).to_numpy().tolist()
+    rows = table.round(8).astype(object).where(table.notna(), None).to_numpy().tolist()
     return {"columns": list(table), "rows": rows, "shares": shares}
 
 
