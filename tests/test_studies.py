@@ -111,6 +111,12 @@ def test_an_ablation_resumes_arm_by_arm_and_does_not_become_the_runs_model(tiny_
         run_tricks(crawl, "mobilenet", "gamma", **settings)
 
 
+@pytest.mark.parametrize(("family", "network"), [("inception", "inception_v3"), ("mobilenet", "mobilenetv1_100")])
+def test_the_other_families_run(tiny, family, network):
+    runs = run_tricks(tiny, family, "cosine", epochs=1, train_rows=16, **QUICK)
+    assert runs["network"].tolist() == [network] * 2 and runs["logit_gap"].notna().all()
+
+
 def test_arms_are_cumulative():
     assert plan_arms(["b", "c"]) == {"baseline": [], "b": ["b"], "c": ["b", "c"]}
 
