@@ -86,7 +86,7 @@ def _network_c(scale: Scale) -> Any:
 def _densenet(scale: Scale) -> Any:
     return DenseNet(growth_rate=max(16, scale.width // 2), block_config=scale.dense, num_classes=0)
 
-
+# %% ../../nbs/core/networks.ipynb #c93e5f17
 def _tweaked(scale: Scale, tweaks: str, layers: int = 50) -> Any:
     options = {"stem_type": "deep", "stem_width": scale.width // 2, "avg_down": "d" in tweaks}
     network = ResNet(Bottleneck, scale.depths[layers], num_classes=0, channels=_widths(scale), **options)
