@@ -127,7 +127,7 @@ def _timm_hits(crawl: Crawl, network: Network, use: str, device: torch.device) -
 
 def time_to_accuracy(crawl: Crawl, device: torch.device, size: int = 128, epochs: int = 10) -> list[Row]:
     rows, tries = crawl.rows("train"), []
-    for rate in (0.05, 0.15, 0.4):
+    for rate in (0.15, 0.4, 1.0):
         torch.manual_seed(0)
         network = Network(Architecture("resnet18", "paper", size), len(crawl.classes)).place(device)
         times = timm_training(crawl, rows, network, Schedule(epochs, min(128, len(rows)), rate), device)
@@ -135,10 +135,10 @@ def time_to_accuracy(crawl: Crawl, device: torch.device, size: int = 128, epochs
         print(f"timm at rate {rate}: validation top-1 {checked.mean():.3f}.")
         tries.append((checked.mean(), tested, times[-1] - times[0]))
     goal, theirs, their_seconds = max(tries, key=lambda one: one[0])
-    for length in sorted({max(1, round(epochs * share)) for share in (0.3, 0.5, 0.7, 1, 1.5, 2)}):
+    for length in sorted({max(1, round(epochs * share)) for share in (0.5, 0.7, 1, 1.5, 2)}):
         with tempfile.TemporaryDirectory() as scratch:
             cold, start = replace(crawl, run=Run(scratch)), _now(device)
-            settings: dict[str, Any] = {"preset": "small", "device": str(device), "image_size": size // 2}
+            settings: dict[str, Any] = {"preset": "demo", "device": str(device), "image_size": size // 2}
             small = train_model(cold, "resnet18", epochs=length, **settings)
             lesson, options = plan_lesson(cold), Options(epochs=1, device=str(device))
             large = continue_training(cold, small, lesson, "large", options, size=size)
