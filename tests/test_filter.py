@@ -10,8 +10,8 @@ from scipy.special import softmax
 from sklearn.metrics import f1_score, roc_auc_score
 
 from webvision_nb import UserError, load_crawl, partial_list, pixels, score_arrays, score_crawl, siglip, train_model
-from webvision_nb.core.device import precision
 from webvision_nb.core.sampling import top_k
+from webvision_nb.core.store import Run
 from webvision_nb.glosses import class_glosses, class_parents, wordnet
 from webvision_nb.gold import auroc, signal_table
 from webvision_nb.quality import compare_filters
@@ -169,14 +169,16 @@ def test_auroc_is_scikit_learns():
     assert auroc(values, labels, np.where(right, "right", "wrong")) == pytest.approx(expected)
 
 
-def test_embeddings_are_sentence_transformers(tiny):
+def test_embeddings_are_sentence_transformers(tiny, tmp_path, monkeypatch):
     from sentence_transformers import SentenceTransformer
 
     texts = ["a dog", "", "a long story about a cat " * 60, "a dog", "Größe"]
     model = SentenceTransformer(TEXT_ENCODER, device="cpu")
     model.max_seq_length = 128
-    tolerance = 1e-5 if precision(CPU).itemsize == 4 else 3e-3
-    assert np.allclose(embed(tiny.run, texts, TEXT_ENCODER, CPU)[:], model.encode(texts), atol=tolerance)
+    expected = model.encode(texts)
+    assert np.allclose(embed(tiny.run, texts, TEXT_ENCODER, CPU)[:], expected, atol=3e-3)  # perhaps in bfloat16
+    monkeypatch.setattr("torch.cpu.get_capabilities", dict)
+    assert np.allclose(embed(Run(tmp_path), texts, TEXT_ENCODER, CPU)[:], expected, atol=1e-5)
 
 
 def test_glosses_come_from_the_best_source(tiny):

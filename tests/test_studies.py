@@ -204,7 +204,7 @@ def test_a_trained_model_transfers(tiny, trained, scenes):
     [row] = run_transfer(tiny, scenes / "voc", scenes / "ade", "base", epochs=24, batch_size=2, **QUICK).to_dict(
         "records"
     )
-    assert row["top1"] == trained.metrics["top1"] and row["map"] > 0
+    assert row["top1"] == trained.metrics["top1"] and row["map"] > 0 and row["pixel_accuracy"] > 0.7
     assert row["miou"] > 0.25  # calling every pixel background gives under 0.2
 
 
