@@ -3,7 +3,7 @@
 from configparser import ConfigParser
 from pathlib import Path
 
-from setuptools import setup
+from setuptools import find_packages, setup
 
 parser = ConfigParser()
 parser.read("settings.ini", encoding="utf-8")
@@ -20,11 +20,11 @@ setup(
     extras_require={"dev": settings["dev_requirements"].split()},
     entry_points={"console_scripts": settings["console_scripts"].split()},
     # The notebooks ship as a sub-package, because `webvision run` executes them. They show the stored results.
-    packages=["webvision_nb", "webvision_nb.core", "webvision_nb.nbs", "webvision_nb.results"],
+    packages=[*find_packages(include=["webvision_nb*"]), "webvision_nb.nbs", "webvision_nb.results"],
     package_dir={"webvision_nb.nbs": "nbs", "webvision_nb.results": "docs/results"},
     package_data={
         "webvision_nb": ["assets/*"],
-        "webvision_nb.nbs": ["*.ipynb", "core/*.ipynb"],
+        "webvision_nb.nbs": ["*.ipynb", "*/*.ipynb"],
         "webvision_nb.results": ["*.csv"],
     },
     include_package_data=False,

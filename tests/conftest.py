@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from webvision_nb import load_crawl, train_model
-from webvision_nb.core.demo import simulate
+from webvision_nb.data.demo import simulate
 
 CPU = torch.device("cpu")
 QUICK = {"preset": "demo", "device": "cpu"}

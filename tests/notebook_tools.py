@@ -9,7 +9,7 @@ import nbformat
 import papermill
 
 NBS = Path(__file__).resolve().parent.parent / "nbs"
-ALL = sorted([*NBS.glob("*.ipynb"), *NBS.glob("core/*.ipynb")])
+ALL = sorted([*NBS.glob("*.ipynb"), *NBS.glob("[!.]*/*.ipynb")])
 
 
 def is_stage(path):
@@ -36,7 +36,8 @@ def refresh(path, folder):
 
 if __name__ == "__main__":
     os.environ.pop("MPLBACKEND", None)
-    with tempfile.TemporaryDirectory() as scratch:
-        for path in [Path(name).resolve() for name in sys.argv[1:]] or ALL:
-            print(path.relative_to(NBS), flush=True)
+    for path in [Path(name).resolve() for name in sys.argv[1:]] or ALL:
+        print(path.relative_to(NBS), flush=True)
+        # A folder each, or a stage would pick up the models of the stages before it.
+        with tempfile.TemporaryDirectory() as scratch:
             refresh(path, scratch)

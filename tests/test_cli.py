@@ -62,6 +62,7 @@ def test_predict_does_not_overwrite_another_table(trained, tiny_data, tmp_path):
         (["run", "demo", "--model", "seresnext", "--pretrained"], "no pretrained weights"),
         (["run", "demo", "--epochs", "0"], "at least 1"),
         (["run", "demo", "--team", "pci", "--minutes", "3"], "does not go with --team"),
+        (["run", "demo", "--rows", "53%"], "--rows needs --phases"),
         (["export", "nowhere", "clean"], "no scores"),
         (["run", "nowhere"], "no file or folder"),
         (["predict", "nowhere", "a.jpg"], "no folder"),

@@ -207,7 +207,7 @@ def test_accents_and_ranks_as_other_programs_write_them(root):
 def test_limits(root, monkeypatch):
     write_crawl(root, LABELS, title=["x" * 100_001, *"y" * 19])
     assert "longer than the limit" in load(root).rejected["reason"][0]
-    monkeypatch.setattr("webvision_nb.labels.MAX_CLASSES", 1)
+    monkeypatch.setattr("webvision_nb.data.labels.MAX_CLASSES", 1)
     with pytest.raises(UserError, match="the limit is 1"):
         load(root)
 

@@ -2,6 +2,8 @@ import importlib
 import re
 from pathlib import Path
 
+from notebook_tools import ALL
+
 ROOT = Path(__file__).resolve().parent.parent
 
 
@@ -23,6 +25,6 @@ def test_every_function_in_the_map_of_claims_exists():
 
 
 def test_links_lead_somewhere():
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("nbs/*.ipynb")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ALL]:
         for target in re.findall(r"\]\(([\w./-]+\.(?:md|ipynb|csv|png))", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"

@@ -14,13 +14,14 @@ from sklearn.preprocessing import normalize
 from torchvision import transforms
 
 from webvision_nb import UserError, load_classifier, make_ensemble, refit_classifier, run_challenge
-from webvision_nb.challenge import plan_challenge, select_entries
+from webvision_nb.challenge.challenge import plan_challenge, select_entries
+from webvision_nb.challenge.engine import Engine, lacking_signals
 from webvision_nb.core.inference import predictions
 from webvision_nb.core.model import CLEAR, Model
 from webvision_nb.core.presets import Options
-from webvision_nb.engine import Engine, lacking_signals
-from webvision_nb.ensemble import compare_fusions, write_submission
-from webvision_nb.fusion import FUSIONS, Fused, by_likelihood, fit_fusion, retrieve
+from webvision_nb.ensemble.ensemble import compare_fusions, write_submission
+from webvision_nb.ensemble.fusion import FUSIONS, Fused, by_likelihood, fit_fusion, retrieve
+from webvision_nb.ensemble.members import CrawlRows
 
 RNG = np.random.default_rng(0)
 TRUTH = RNG.integers(6, size=300)
@@ -88,7 +89,7 @@ def test_a_nested_ensemble_moves_with_its_run_and_predicts_as_measured(tiny, tra
     rows = tiny.rows("test")
     shutil.copytree(tiny.run.folder, tmp_path / "moved", ignore=shutil.ignore_patterns("cache"))
     again = load_classifier(tmp_path / "moved", "cpu").probabilities(tiny.manifest["file"].iloc[rows])
-    assert np.allclose(again, np.exp(outer.scores(tiny, rows, CPU)[:]), atol=1e-4)
+    assert np.allclose(again, np.exp(outer.scores(CrawlRows(tiny, rows, CPU))[:]), atol=1e-4)
 
     monkeypatch.setattr("webvision_nb.core.model.load_file", None)  # any use of a network would now fail
     assert compare_fusions(tiny, inner).set_index("name")["gain"]["average"] == 0

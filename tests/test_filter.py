@@ -9,21 +9,18 @@ from conftest import CPU, write_crawl
 from scipy.special import softmax
 from sklearn.metrics import f1_score, roc_auc_score
 
-from webvision_nb import UserError, load_crawl, partial_list, pixels, score_arrays, score_crawl, siglip, train_model
+from webvision_nb import UserError, load_crawl, partial_list, score_arrays, score_crawl, train_model
+from webvision_nb.benchmarks.quality import compare_filters
+from webvision_nb.core.gold import auroc, signal_table
 from webvision_nb.core.sampling import top_k
 from webvision_nb.core.store import Run
-from webvision_nb.glosses import class_glosses, class_parents, wordnet
-from webvision_nb.gold import auroc, signal_table
-from webvision_nb.quality import compare_filters
-from webvision_nb.report_signals import (
-    calibrated,
-    confident_joint,
-    confusion_verdict,
-    density_signal,
-    held_out,
-    prototype_signal,
-)
-from webvision_nb.text import TEXT_ENCODER, embed
+from webvision_nb.filter import pixels, siglip
+from webvision_nb.filter.confusion import confident_joint, confusion_verdict
+from webvision_nb.filter.density import density_signal
+from webvision_nb.filter.glosses import class_glosses, class_parents, wordnet
+from webvision_nb.filter.held_out import held_out, held_out_probabilities
+from webvision_nb.filter.rank import prototype_signal
+from webvision_nb.filter.text import TEXT_ENCODER, embed
 
 
 def clouds(seed, count=1500, classes=6, gap=5.0, noise=0.0, off_topic=0.0):
@@ -148,7 +145,7 @@ def test_5000_classes_need_no_dense_table():
     rng, labels = np.random.default_rng(0), np.arange(50_000) // 10
     features = pixels.centred(rng.normal(size=(5000, 16))[labels] + rng.normal(0, 0.2, (50_000, 16)))
     tracemalloc.start()
-    predicted = calibrated(held_out(features, labels, 5000, np.arange(50_000)), labels)
+    predicted = held_out_probabilities(held_out(features, labels, 5000, np.arange(50_000)), labels)
     passed, _ = confusion_verdict(predicted, labels, 5000)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

@@ -15,9 +15,9 @@ import torch
 from conftest import picture
 
 from webvision_nb import UserError, load_crawl
-from webvision_nb.cifar import CIFAR_CLASSES
 from webvision_nb.core.images import open_image
-from webvision_nb.webvision import read_synsets
+from webvision_nb.data.cifar import CIFAR_CLASSES
+from webvision_nb.data.webvision import read_synsets
 
 NAMES = ["bird", "cat", "dog"]
 
@@ -191,7 +191,7 @@ def test_webvision_metadata_subsets_and_test_list(tmp_path):
 
 
 def test_mini_webvision_is_googles_first_classes(tmp_path, monkeypatch):
-    monkeypatch.setattr("webvision_nb.webvision.MINI_CLASSES", 2)
+    monkeypatch.setattr("webvision_nb.data.webvision.MINI_CLASSES", 2)
     crawl = load(lambda root: webvision(root, 1), tmp_path, subset="mini")
     assert crawl.classes == NAMES[:2] and len(crawl.training) == 8 and len(crawl.manifest) == 12
 

@@ -19,9 +19,10 @@ DRIVER = """
 import os, random, signal, sys, time
 import torch
 torch.set_num_threads(1)
-import torch._dynamo, webvision_nb as wv, webvision_nb.ensemble, webvision_nb.finetune, webvision_nb.data
+import torch._dynamo, webvision_nb as wv
+import webvision_nb.ensemble.ensemble, webvision_nb.train.finetune, webvision_nb.data.data
 from webvision_nb.core import cache, loop
-from webvision_nb.glosses import wordnet
+from webvision_nb.filter.glosses import wordnet
 wordnet()
 loop.CHECKPOINT_SECONDS = cache.SHARD_SECONDS = 0.1
 

@@ -13,7 +13,7 @@ import pytest
 from notebook_tools import ALL, NBS, execute, is_stage, printed
 
 from webvision_nb import load_crawl, score_crawl, train_model
-from webvision_nb.core.method import stale_exports
+from webvision_nb.core.notebooks import stale_exports
 
 ROOT = NBS.parent
 

@@ -14,15 +14,15 @@ from scipy.stats import binomtest
 from sklearn.linear_model import LogisticRegression
 
 from webvision_nb import UserError, export_data, load_classifier, load_crawl, run_recipe, score_arrays, score_crawl
+from webvision_nb.benchmarks.quality import fine_tuned_hits
 from webvision_nb.core.metrics import accuracy_interval
 from webvision_nb.core.networks import size_and_cost
 from webvision_nb.core.presets import Options
 from webvision_nb.core.sampling import TopK
-from webvision_nb.judge import Judge, Mistakes
-from webvision_nb.linear import Heads, Teaching, best_trial, try_heads
-from webvision_nb.overrules import read_overrules
-from webvision_nb.plan import default_plan, fit_to_budget
-from webvision_nb.quality import fine_tuned_hits
+from webvision_nb.filter.overrules import read_overrules
+from webvision_nb.recipe.budget import default_plan, fit_to_budget
+from webvision_nb.recipe.head import Heads, TargetMaker, best_trial, try_heads
+from webvision_nb.recipe.validation import Mistakes, Validator
 
 
 def test_a_head_is_scikit_learns_balanced_logistic_regression():
@@ -35,25 +35,25 @@ def test_a_head_is_scikit_learns_balanced_logistic_regression():
     assert np.allclose(torch.tensor(ours).softmax(1), theirs.predict_proba(heads.inputs), atol=2e-3)
 
 
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("noise", [0, 0.4])
+@pytest.validated.parametrize("seed", range(3))
+@pytest.validated.parametrize("noise", [0, 0.4])
 def test_noise_is_cleaned_and_clean_labels_are_believed(noise, seed):
     rng = np.random.default_rng(seed)
     truth = np.arange(2400) % 6
     points = (4 * np.eye(6, 48)[truth] + rng.normal(size=(2400, 48))).astype(np.float32)
     labels = np.where(rng.random(2400) < noise, (truth + 1) % 6, truth)
     scores, heads = score_arrays(labels[:1200], features=points[:1200]), Heads(points[:1200], 6, CPU)
-    teaching = Teaching(heads, scores, labels[:1200], scores["suggested_label"].fillna(-1).to_numpy(int))
-    judge = Judge(labels[1200:1400], Mistakes(teaching.first, labels[:1200], 6))
-    trials = try_heads(teaching, judge, points[1200:1400])
-    best = best_trial(trials, scores, judge)
+    maker = TargetMaker(heads, scores, labels[:1200], scores["suggested_label"].fillna(-1).to_numpy(int))
+    validator = Validator(labels[1200:1400], Mistakes(maker.first, labels[:1200], 6))
+    trials = try_heads(maker, validator, points[1200:1400])
+    best = best_trial(trials, scores, validator)
     ours, plain = (
         (heads.logits(t.head, points[1400:]).argmax(1) == truth[1400:]).mean() for t in (best, trials["all"])
     )
     assert 1 - ours < (1 - plain) / 2 if noise else best.name == "all"
 
 
-@pytest.mark.parametrize("right", [0, 3, 8])
+@pytest.validated.parametrize("right", [0, 3, 8])
 def test_the_interval_of_equal_classes_is_scipys_wilson_interval(right):
     expected = binomtest(right, 8).proportion_ci(method="wilson")
     assert accuracy_interval(np.arange(8) < right, np.arange(8) % 2) == pytest.approx(expected, abs=1e-4)
@@ -76,23 +76,23 @@ SMALL = {"model": "resnet", "epochs": 4, "batch_size": 32, "signals": "tfidf,gra
 
 
 @pytest.fixture(scope="module")
-def cooked(tiny_data, tmp_path_factory):
-    crawl = load_crawl(tiny_data, tmp_path_factory.mktemp("cooked"))
+def finished(tiny_data, tmp_path_factory):
+    crawl = load_crawl(tiny_data, tmp_path_factory.mktemp("finished"))
     return crawl, run_recipe(crawl, **SMALL)
 
 
-def test_test_labels_steer_nothing(cooked, tiny_data, tmp_path):
+def test_test_labels_steer_nothing(finished, tiny_data, tmp_path):
     shutil.copytree(tiny_data, tmp_path / "data", ignore=shutil.ignore_patterns("gold.csv"))
     test = pd.read_csv(tiny_data / "test.csv")
     test.assign(label=np.roll(test["label"], 1)).to_csv(tmp_path / "data/test.csv", index=False)
-    other, (_, result) = run_recipe(load_crawl(tmp_path / "data", tmp_path / "run"), **SMALL), cooked
+    other, (_, result) = run_recipe(load_crawl(tmp_path / "data", tmp_path / "run"), **SMALL), finished
     images = [picture(seed) for seed in range(4)]
     assert np.array_equal(*(load_classifier(one.folder).probabilities(images) for one in (result, other)))
     assert other.candidates["top1"].max() < 0.3 < result.candidates["top1"].max()
 
 
-def test_a_second_run_makes_nothing(cooked):
-    crawl, result = cooked
+def test_a_second_run_makes_nothing(finished):
+    crawl, result = finished
     before = set((crawl.run.folder / "outputs").iterdir())
     assert run_recipe(crawl, **SMALL).candidates.equals(result.candidates)
     assert set((crawl.run.folder / "outputs").iterdir()) == before
@@ -125,9 +125,9 @@ def test_the_peer_fine_tunes_only_on_the_rows_that_it_keeps(tmp_path):
     assert lessons == [kept.tolist()] * 2
 
 
-def test_overrules_are_obeyed_by_training_and_export(cooked, tiny_data, tmp_path):
-    shutil.copytree(cooked[0].run.folder, tmp_path / "run")
-    crawl, before = load_crawl(tiny_data, tmp_path / "run"), cooked[1].cleaned
+def test_overrules_are_obeyed_by_training_and_export(finished, tiny_data, tmp_path):
+    shutil.copytree(finished[0].run.folder, tmp_path / "run")
+    crawl, before = load_crawl(tiny_data, tmp_path / "run"), finished[1].cleaned
     alone = before[~crawl.training["group"].duplicated(False)]
     doubted, (trusted, moved) = (
         alone.index[alone["action"] == "dropped"][0],
@@ -151,7 +151,7 @@ def test_overrules_are_obeyed_by_training_and_export(cooked, tiny_data, tmp_path
     assert exported.fillna("").tolist() == [before["label"][doubted], "", "bag"]
 
 
-@pytest.mark.parametrize(
+@pytest.validated.parametrize(
     ("text", "problem"),
     [
         ("My review\n\nImage;Decision;New Label\nimg/1.png;Relabel;CAT\n;;\n", None),

@@ -10,8 +10,8 @@ from conftest import QUICK
 from playwright.sync_api import sync_playwright
 
 from webvision_nb import load_crawl, run_recipe
-from webvision_nb.overrules import read_overrules
-from webvision_nb.page import render
+from webvision_nb.filter.overrules import read_overrules
+from webvision_nb.review.page import render
 
 NASTY = '=1+1 "</script><img src=x onerror=document.title=1>'
 

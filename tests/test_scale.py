@@ -5,10 +5,11 @@ import pytest
 from conftest import CPU
 from sklearn.neighbors import NearestNeighbors
 
-from webvision_nb import load_crawl, pixels
-from webvision_nb.reading_speed import time_checks, time_inference
-from webvision_nb.scale import STEPS
-from webvision_nb.training_speed import time_to_accuracy, time_training
+from webvision_nb import load_crawl
+from webvision_nb.benchmarks.reading_speed import time_checks, time_inference
+from webvision_nb.benchmarks.scale import STEPS
+from webvision_nb.benchmarks.training_speed import time_to_accuracy, time_training
+from webvision_nb.filter import pixels
 
 
 def test_the_search_by_cells_finds_the_neighbours_in_features_on_disk(tmp_path, monkeypatch):

@@ -15,17 +15,17 @@ from sklearn.metrics import jaccard_score
 from torchvision.ops import box_iou
 
 from webvision_nb import UserError, load_crawl, run_clam, run_transfer, run_tricks
-from webvision_nb.arms import SIZES, TRICKS, arm_schedule, initialise
-from webvision_nb.clam import clam_verdict, human_labels
 from webvision_nb.core.loop import Schedule, distillation_loss, fit, make_optimiser, rate_factor
 from webvision_nb.core.networks import Architecture, Network, size_and_cost
 from webvision_nb.core.sampling import Sampler, Targets
 from webvision_nb.core.study import seed_gain, stored_results
-from webvision_nb.heads import Pyramid, pixel_scores, voc_map
-from webvision_nb.mislabel import WithAuxiliaryHead, planted
-from webvision_nb.scenes import read_ade, read_voc, simulate_scenes
-from webvision_nb.tasks import Detection, Segmentation
-from webvision_nb.tricks import plan_arms, summarise_tricks
+from webvision_nb.studies.arms import ABLATION_SETTINGS, TRICKS, arm_schedule, initialise
+from webvision_nb.studies.clam import clam_verdict, human_labels
+from webvision_nb.studies.mislabel import WithAuxiliaryHead, planted
+from webvision_nb.studies.scenes import read_ade, read_voc, simulate_scenes
+from webvision_nb.studies.task_networks import Pyramid, pixel_scores, voc_map
+from webvision_nb.studies.tasks import Detection, Segmentation
+from webvision_nb.studies.tricks import ablation_arms, summarise_tricks
 
 
 @pytest.mark.parametrize(("ours", "theirs"), [("resnet_b", "resnet50"), ("resnet_bcd", "resnet50d")])
@@ -43,7 +43,7 @@ def test_the_original_resnet_has_its_published_size():
 
 
 def test_the_baseline_has_no_trick_and_each_switch_changes_one_thing():
-    plain = arm_schedule([], SIZES["paper"])
+    plain = arm_schedule([], ABLATION_SETTINGS["paper"])
     assert (plain.batch_size, plain.learning_rate, plain.epochs) == (256, 0.1, 120)
     assert not (plain.warmup or plain.smoothing or plain.mixup or plain.low_precision)
     assert {group["weight_decay"] for group in make_optimiser(torch.nn.Linear(2, 2), plain).param_groups} == {1e-4}
@@ -51,7 +51,9 @@ def test_the_baseline_has_no_trick_and_each_switch_changes_one_thing():
     changes |= {"biases": {"decay_biases": False}, "precision": {"low_precision": True}, "cosine": {"decay": "cosine"}}
     changes |= {"smoothing": {"smoothing": 0.1}, "mixup": {"mixup": 0.2, "epochs": 200}}
     for trick in TRICKS:
-        assert arm_schedule([trick], SIZES["paper"], longer=True) == replace(plain, **changes.get(trick, {}))
+        assert arm_schedule([trick], ABLATION_SETTINGS["paper"], longer=True) == replace(
+            plain, **changes.get(trick, {})
+        )
     rates = [rate_factor(epoch, 120, 0, "step") for epoch in (0, 29, 30, 59, 60, 90, 119)]
     assert rates == pytest.approx([1, 1, 0.1, 0.1, 0.01, 0.001, 0.001])
 
@@ -118,7 +120,7 @@ def test_the_other_families_run(tiny, family, network):
 
 
 def test_arms_are_cumulative():
-    assert plan_arms(["b", "c"]) == {"baseline": [], "b": ["b"], "c": ["b", "c"]}
+    assert ablation_arms(["b", "c"]) == {"baseline": [], "b": ["b"], "c": ["b", "c"]}
 
 
 def test_the_interval_over_seeds_is_welchs():

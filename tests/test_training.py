@@ -13,8 +13,8 @@ from webvision_nb.core.loop import Schedule, fit, make_optimiser, rate_factor, s
 from webvision_nb.core.metrics import accuracy, label_ranks
 from webvision_nb.core.sampling import Sampler, Targets, curriculum_chances, row_chances, top_k
 from webvision_nb.core.store import read_json
-from webvision_nb.distill import sibling_matrix, spread_to_siblings
-from webvision_nb.lessons import plan_lesson
+from webvision_nb.train.distill import sibling_matrix, spread_to_siblings
+from webvision_nb.train.training_set import choose_training_set
 
 RNG = np.random.default_rng(0)
 LOGITS, LABELS, ROWS = torch.tensor(RNG.normal(size=(40, 7))).float(), np.arange(40) % 7, np.arange(40)
@@ -157,8 +157,8 @@ def test_a_student_that_trusts_only_labels_is_plain_training(tiny, trained):
 
 def test_lessons_refuse_what_does_not_line_up(tiny):
     with pytest.raises(UserError, match="one entry for each"):
-        plan_lesson(tiny, weights=np.ones(3))
+        choose_training_set(tiny, weights=np.ones(3))
     with pytest.raises(UserError, match="other rows"):
-        plan_lesson(tiny, "keep", scores=tiny.training[::-1])
+        choose_training_set(tiny, "keep", scores=tiny.training[::-1])
     with pytest.raises(UserError, match="Did you mean 'epochs'"):
         train_model(tiny, epohcs=1)

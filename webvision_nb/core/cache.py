@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Batches', 'SHARD_BYTES', 'SHARD_SECONDS', 'key_of', 'text_keys', 'Rows', 'cache_folder', 'fill']
 
-# %% ../../nbs/core/cache.ipynb #2fc77547
+# %% ../../nbs/core/cache.ipynb #d7681f82
 import hashlib
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -14,9 +14,9 @@ import numpy as np
 import pandas as pd
 import torch
 
+from .distributed import SPREAD_FROM, available, process_group, spread
 from .method import fingerprint
 from .store import Array, Run, atomic, digest, progress
-from .team import SPREAD_FROM, available, spread, team
 
 # %% ../../nbs/core/cache.ipynb #b8f71276
 def key_of(content: bytes) -> int:
@@ -59,7 +59,7 @@ class Rows:
             result[members] = shard(number)[places[members] - self.starts[number]]
         return result
 
-# %% ../../nbs/core/cache.ipynb #1c16dd41
+# %% ../../nbs/core/cache.ipynb #f2ef6696
 Batches = Iterable[tuple[Array, Sequence[Array]]]
 SHARD_BYTES, SHARD_SECONDS = 256 << 20, 60
 
@@ -103,7 +103,7 @@ def fill(
 
     `compute(positions, caches)` is told which positions in `keys` and which caches are lacking.
     It yields some of those positions at a time, with an array of values for each of those caches.
-    Work on a `device` is shared among the team, whose members each write shards of their own.
+    Work on a `device` is shared among the processes, which each write shards of their own.
     """
     found = [Rows(folder, keys) for folder in folders]
     lacking = [number for number, rows in enumerate(found) if (rows.places < 0).any()]
@@ -117,7 +117,7 @@ def fill(
 
     if device and available() > 1 and len(missing) >= SPREAD_FROM:
         folders[0].mkdir(parents=True, exist_ok=True)
-        spread(lambda: work(missing[team().rank :: team().size]), folders[0], device)
+        spread(lambda: work(missing[process_group().rank :: process_group().size]), folders[0], device)
     else:
         work(missing)
     return [Rows(folder, keys) for folder in folders]

@@ -3,35 +3,25 @@
 # %% auto #0
 __all__ = ['pick_device', 'cores', 'one_thread', 'send', 'precision', 'autocast', 'memory_advice', 'download_advice']
 
-# %% ../../nbs/core/device.ipynb #00b1f8bf
-import ctypes
+# %% ../../nbs/core/device.ipynb #0d964fb8
 import os
-import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
+from .distributed import process_group
 from .params import UserError, choose, require
 from .store import Array
-from .team import team
 
-# %% ../../nbs/core/device.ipynb #a606186f
-def _keep_freed_memory() -> None:
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
-        for option in (trim_threshold, mmap_threshold):
-            ctypes.CDLL(None).mallopt(option, 1 << 30)
-
-
+# %% ../../nbs/core/device.ipynb #fb713f71
 def pick_device(name: str | torch.device = "auto") -> torch.device:
     """`auto` is the first GPU if there is one, and the CPU otherwise."""
     text = str(name).lower()
     kind, _, number = text.partition(":")
     choose(kind, ("auto", "cpu", "cuda"), "device")
     if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available()):
-        _keep_freed_memory()
         return torch.device("cpu")
     count = torch.cuda.device_count()
     number = number or "0"
@@ -43,12 +33,12 @@ def pick_device(name: str | torch.device = "auto") -> torch.device:
 def cores() -> int:
     """The number of cores that this process may use."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, count // team().neighbours)
+    return max(1, count // process_group().neighbours)
 
 
 @contextmanager
 def one_thread(wanted: bool = True) -> Iterator[None]:
-    """While workers keep every core busy, a team of threads spends its time waiting for its slowest member."""
+    """While workers keep every core busy, threads spend their time waiting for the slowest of them."""
     before = torch.get_num_threads()
     if wanted:
         torch.set_num_threads(1)

@@ -4,7 +4,7 @@
 __all__ = ['numbered', 'contents', 'check_members', 'predictions', 'measure', 'likeliest', 'pixel_features',
            'encoder_architecture', 'features']
 
-# %% ../../nbs/core/inference.ipynb #918fc288
+# %% ../../nbs/core/inference.ipynb #e4f97fa5
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 
@@ -13,10 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .arrays import blocks
 from .cache import Batches, Rows, cache_folder, fill
 from .crawl import Crawl
 from .loader import View, view_batches
-from .metrics import accuracy, blocks, read_out
+from .metrics import accuracy, read_out
 from .model import Model, Predictor, by_crops, crop_features, view_of
 from .networks import Architecture, Network, check_model, timm_config
 from .params import require

@@ -74,7 +74,7 @@ def cut_view(source: Source, view: View) -> Tensor:
         crops += [pixels[:, y : y + size, x : x + size] for x, y in [(round(right / 2), round(bottom / 2)), *corners]]
     return torch.cat(crops)
 
-# %% ../../nbs/core/loader.ipynb #ddbd0fda
+# %% ../../nbs/core/loader.ipynb #0e629a81
 Job = tuple[Source, Callable[[Source], Tensor]]
 
 
@@ -139,7 +139,7 @@ def view_batches(
     """The crops of every source, in order."""
     # A CPU is fastest while the activations fit its cache, a GPU when it is kept full.
     budget = (128 if device.type == "cuda" else 8) * 224**2
-    crops = (2 if view.lazy else view.cuts) * (1 + view.mirror)
+    crops = (2 if view.lazy else view.cuts) * (2 if view.mirror else 1)
     step = max(1, min(math.ceil(budget / (view.size**2 * crops)), 512, len(sources)))
     cut = partial(cut_view, view=view)
     batches = ([(source, cut) for source in sources[i : i + step]] for i in range(0, len(sources), step))

@@ -4,7 +4,7 @@
 __all__ = ['CHECKPOINT_SECONDS', 'COMPILE_FROM_STEPS', 'Schedule', 'rate_factor', 'make_optimiser', 'summed_loss',
            'distillation_loss', 'fit']
 
-# %% ../../nbs/core/loop.ipynb #46fe4764
+# %% ../../nbs/core/loop.ipynb #02e7cc0e
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -22,12 +22,12 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from .augment import Step
 from .device import autocast, memory_advice, precision, send
+from .distributed import process_group
 from .params import UserError, choose, require
 from .sampling import Sampler, Targets
 from .store import atomic, progress
-from .team import team
 
-# %% ../../nbs/core/loop.ipynb #25f73472
+# %% ../../nbs/core/loop.ipynb #622b223a
 @dataclass(frozen=True)
 class Schedule:
     epochs: int
@@ -72,7 +72,7 @@ def make_optimiser(network: nn.Module, schedule: Schedule) -> torch.optim.Optimi
     for name, parameter in network.named_parameters():
         boost = schedule.classifier_boost if name.startswith("classifier.") else 1.0
         decayed = parameter.ndim > 1 or schedule.decay_biases
-        groups.setdefault((boost, schedule.weight_decay * decayed), []).append(parameter)
+        groups.setdefault((boost, schedule.weight_decay if decayed else 0.0), []).append(parameter)
     options = [{"params": found, "boost": boost, "weight_decay": decay} for (boost, decay), found in groups.items()]
     if schedule.optimiser == "adamw":
         return torch.optim.AdamW(options, fused=True)
@@ -85,7 +85,7 @@ def summed_loss(logits: Tensor, targets: Tensor, kind: str) -> Tensor:
         return F.cross_entropy(logits.float(), targets, reduction="sum")
     return (targets.sum(1, keepdim=True) * F.softplus(logits.float()) - targets * logits.float()).sum()
 
-# %% ../../nbs/core/loop.ipynb #118ba37a
+# %% ../../nbs/core/loop.ipynb #074952e6
 def _steps(sampler: Sampler, schedule: Schedule, batch_size: int, first: int) -> Iterator[Step]:
     per_epoch = sampler.count // batch_size
     for epoch in range(first // per_epoch, schedule.epochs):
@@ -93,12 +93,12 @@ def _steps(sampler: Sampler, schedule: Schedule, batch_size: int, first: int) ->
         for index in range(max(0, first - epoch * per_epoch), per_epoch):
             rows = order[index * batch_size : (index + 1) * batch_size]
             # Every member draws the same batch and takes its own part, so the sampling is that of one process.
-            rank, size = team().rank, team().size
+            rank, size = process_group().rank, process_group().size
             yield rows[rank::size], np.random.default_rng([schedule.seed, 1 + rank, epoch, index])
 
-# %% ../../nbs/core/loop.ipynb #44f98c4b
-def distillation_loss(logits: Tensor, taught: Tensor, temperature: float) -> Tensor:
-    softened = (taught.float() / temperature).softmax(1)
+# %% ../../nbs/core/loop.ipynb #83a2d708
+def distillation_loss(logits: Tensor, teacher_logits: Tensor, temperature: float) -> Tensor:
+    softened = (teacher_logits.float() / temperature).softmax(1)
     return temperature**2 * summed_loss(logits.float() / temperature, softened, "ce")
 
 
@@ -116,13 +116,13 @@ def _backward_on_labels(
     ):
         trainer.share_gradients(number == parts - 1)
         with autocast(device, schedule.low_precision, on_cpu=True):
-            output, taught = trainer.forward(inputs), None if teacher is None else teacher(inputs)
+            output, teacher_logits = trainer.forward(inputs), None if teacher is None else teacher(inputs)
         logits, *auxiliary = output if isinstance(output, tuple) else [output]
         loss = summed_loss(logits, some_wanted, schedule.loss)
         for extra in auxiliary:
             loss = loss + 0.4 * summed_loss(extra, some_wanted, schedule.loss)
-        if taught is not None:
-            loss = loss + distillation_loss(logits, taught, schedule.temperature)
+        if teacher_logits is not None:
+            loss = loss + distillation_loss(logits, teacher_logits, schedule.temperature)
         if targets.truth is not None:
             guesses.append(logits.argmax(1))
         trainer.backward(loss / trainer.batch_size)
@@ -130,7 +130,7 @@ def _backward_on_labels(
         labels = send(np.stack([targets.labels[rows], targets.truth[rows]]), device)
         trainer.state["hits"] += (torch.cat(guesses) == labels).float().mean(1)
 
-# %% ../../nbs/core/loop.ipynb #514ae650
+# %% ../../nbs/core/loop.ipynb #dc2101d6
 class _Trainer:
     def __init__(
         self, network: nn.Module, schedule: Schedule, device: torch.device, steps: int, batch_size: int
@@ -143,7 +143,7 @@ class _Trainer:
         if schedule.average:
             decay = get_ema_multi_avg_fn(max(0.0, 1 - 1 / (schedule.average * steps)))
             self.parts["average"] = AveragedModel(network, multi_avg_fn=decay, use_buffers=True)
-        self.shared = DistributedDataParallel(network) if team().size > 1 else None
+        self.shared = DistributedDataParallel(network) if process_group().size > 1 else None
         self.forward: Any = self.shared or network
         sums = {"loss": torch.zeros((), device=device), "hits": torch.zeros(2, device=device)}
         self.state: dict[str, Any] = {"step": 0, "history": [], "seconds": 0.0, **sums}
@@ -159,7 +159,7 @@ class _Trainer:
 
     def backward(self, loss: Tensor) -> None:
         """`loss` is this member's part of the batch's. DDP averages over members, where we need the sum."""
-        self.scaler.scale(loss * team().size).backward()
+        self.scaler.scale(loss * process_group().size).backward()
         whole = loss.detach().clone()
         if self.shared:
             torch.distributed.all_reduce(whole)
@@ -182,7 +182,7 @@ class _Trainer:
         if scored:
             row["train_given"], row["train_true"] = (self.state["hits"] / steps).tolist()
         self.network.eval()
-        self.state["history"].append(row | ({} if team().rank else measure(epoch)))
+        self.state["history"].append(row | ({} if process_group().rank else measure(epoch)))
         self.network.train()
         self.state["loss"].zero_()
         self.state["hits"].zero_()
@@ -202,7 +202,7 @@ class _Trainer:
                 part.load_state_dict(content[name])
         self.state = content["state"]
 
-# %% ../../nbs/core/loop.ipynb #1977c9da
+# %% ../../nbs/core/loop.ipynb #cd48048a
 CHECKPOINT_SECONDS = 30
 COMPILE_FROM_STEPS = 10_000
 
@@ -224,8 +224,10 @@ def fit(
     batch_size = min(schedule.batch_size, sampler.count)
     per_epoch = sampler.count // batch_size
     total = per_epoch * schedule.epochs
-    least = 2 * team().size * schedule.accumulate
-    require(team().size == 1 or batch_size >= least, f"With these devices, batch_size must be at least {least}.")
+    least = 2 * process_group().size * schedule.accumulate
+    require(
+        process_group().size == 1 or batch_size >= least, f"With these devices, batch_size must be at least {least}."
+    )
     trainer = _Trainer(network, schedule, device, total, batch_size)
     if compiled or (device.type == "cuda" and total >= COMPILE_FROM_STEPS and targets):
         trainer.compile()
@@ -251,7 +253,7 @@ def fit(
                 trainer.backward(loss)
             trainer.update(schedule.learning_rate * rate_factor(step, total, schedule.warmup, schedule.decay))
             epoch, within = divmod(step + 1, per_epoch)
-            due = time.monotonic() - saved > CHECKPOINT_SECONDS and not team().rank
+            due = time.monotonic() - saved > CHECKPOINT_SECONDS and not process_group().rank
             if due or not within:
                 require(state["loss"].isfinite(), f"The loss turned NaN by step {step + 1}. Lower learning_rate.")
             if not within:

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['VIEWS', 'CLEAR', 'save_model', 'Model', 'view_of', 'prepare', 'crop_features', 'Predictor', 'by_crops']
 
-# %% ../../nbs/core/model.ipynb #aea94fcd
+# %% ../../nbs/core/model.ipynb #af84a613
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
@@ -17,14 +17,14 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from .augment import normalise
-from .device import autocast, memory_advice
+from .device import autocast, memory_advice, send
 from .images import Source
 from .loader import View, view_batches
 from .networks import Architecture, Network
 from .params import UserError, choose, require
 from .store import FORMAT, Array, atomic, digest, read_json, write_json
 
-# %% ../../nbs/core/model.ipynb #46e6d5c2
+# %% ../../nbs/core/model.ipynb #5796180f
 def save_model(folder: Path, network: Network, classes: Sequence[str], about: dict[str, Any]) -> None:
     weights = {name: tensor.detach().cpu().contiguous() for name, tensor in network.state_dict().items()}
     require(all(w.isfinite().all() for w in weights.values()), "The weights turned NaN. Lower learning_rate.")
@@ -84,6 +84,10 @@ class Model:
         except (SafetensorError, OSError) as error:
             raise UserError(f"The weights in {self.folder} are missing or damaged. Copy or train it again.") from error
 
+    def last_layer(self) -> tuple[Array, Array]:
+        weights = self.weights()
+        return weights["classifier.weight"].numpy(), weights["classifier.bias"].numpy()
+
     def network(self, device: torch.device, **changes: Any) -> Network:
         """The network in evaluation mode, optionally with another input size or GeM exponent."""
         network = Network(replace(self.architecture, **changes), len(self.classes))
@@ -126,7 +130,7 @@ def crop_features(network: Network, pixels: Tensor, mirror: bool = False) -> Ten
     with memory_advice("Test with fewer views, or a smaller image_size."), autocast(pixels.device):
         return network.features(batch).float().unflatten(0, (len(pixels), -1))
 
-# %% ../../nbs/core/model.ipynb #df83e481
+# %% ../../nbs/core/model.ipynb #12086dc4
 CLEAR = 3.0
 
 
@@ -137,12 +141,9 @@ class Predictor:
         self.view, self.device = view_of(models[0].architecture, views), device
         distinct = {model.backbone_key: model for model in models}
         self.backbones = {key: model.network(device) for key, model in distinct.items()}
-        self.heads: list[Any] = []
-        for model in models:
-            weights = model.weights()
-            self.heads.append(
-                (model.backbone_key, *(weights[f"classifier.{n}"].to(device) for n in ("weight", "bias")))
-            )
+        self.heads: list[Any] = [
+            (model.backbone_key, *(send(part, device) for part in model.last_layer())) for model in models
+        ]
 
     def _score(self, key: str, pixels: Tensor) -> dict[int, Tensor]:
         """The log of the summed probabilities over crops, for each model that has this backbone."""

@@ -3,15 +3,14 @@
 # %% auto #0
 __all__ = ['UserError', 'choose', 'require', 'as_list', 'convert', 'check_parameters', 'check_export']
 
-# %% ../../nbs/core/params.ipynb #6558475b
+# %% ../../nbs/core/params.ipynb #35743934
 import ast
 import difflib
-import gc
 import math
 from collections.abc import Iterable
 from typing import Any
 
-from .method import stale_exports
+from .notebooks import stale_exports
 
 # %% ../../nbs/core/params.ipynb #7fd67633
 class UserError(ValueError):
@@ -34,7 +33,7 @@ def require(condition: object, message: str) -> None:
     if not condition:
         raise UserError(message)
 
-# %% ../../nbs/core/params.ipynb #3d4f0861
+# %% ../../nbs/core/params.ipynb #65caec07
 def as_list(value: str | Iterable[str] | None) -> list[str]:
     """Split `a,b` or `[a, b]` into names. A real list passes through."""
     parts = value.strip("[]()").split(",") if isinstance(value, str) else value or []
@@ -56,11 +55,12 @@ def convert(name: str, value: Any, declared: str) -> Any:
     try:
         number = int(text) if "int" in kinds else float(text)
     except ValueError:
-        raise UserError(f"{name} must be a {'whole ' * ('int' in kinds)}number, not {value!r}.") from None
+        kind = "a whole number" if "int" in kinds else "a number"
+        raise UserError(f"{name} must be {kind}, not {value!r}.") from None
     require(math.isfinite(number) and number >= 0, f"{name} must be zero or more, not {value!r}.")
     return number
 
-# %% ../../nbs/core/params.ipynb #ed7ec8a0
+# %% ../../nbs/core/params.ipynb #c497cec6
 def _declarations(cell: str) -> dict[str, str]:
     try:
         body = ast.parse(cell).body
@@ -72,8 +72,6 @@ def _declarations(cell: str) -> dict[str, str]:
 
 def check_parameters(namespace: dict[str, Any]) -> None:
     """Refuse unknown parameters and a stale export, and convert the known parameters in place."""
-    # Importing torch and timm makes a million objects, and collecting among them takes a fifth of that time.
-    gc.set_threshold(100_000)
     history = namespace["In"]
     declared = next((found for cell in reversed(history) if (found := _declarations(cell))), {})
     for cell in history:

@@ -16,7 +16,7 @@ from PIL import ImageOps
 
 from .images import Source, open_image
 
-# %% ../../nbs/core/plots.ipynb #3f8a40d8
+# %% ../../nbs/core/plots.ipynb #0e75a25b
 def plain_style() -> None:
     plt.rcParams.update(
         {
@@ -35,7 +35,7 @@ def show_table(table: pd.DataFrame, digits: int = 3, most: int = 60) -> None:
     """Display a table as text that neither the browser nor MathJax interprets."""
     shown = table.head(most).round(digits).astype(object).fillna("")
     page = shown.to_html(index=False, classes="tex2jax_ignore mathjax_ignore")
-    more = f"and {len(table) - most:,} more rows" * (len(table) > most)
+    more = f"and {len(table) - most:,} more rows" if len(table) > most else ""
     content = {"text/html": page + html.escape(more), "text/plain": f"{shown.to_string(index=False)}\n{more}"}
     display(content, raw=True)  # type: ignore[no-untyped-call]
 

@@ -31,7 +31,7 @@ ALIASES = {
     "split": (),
 }
 
-# %% ../../nbs/core/tables.ipynb #716ada7f
+# %% ../../nbs/core/tables.ipynb #b5cf84c0
 def plain_name(name: object) -> str:
     return re.sub(r"[\s-]+", "_", str(name).strip().lower())
 
@@ -73,10 +73,10 @@ def read_table(path: Path, columns: Mapping[str, str] | None = None) -> pd.DataF
     except UnicodeDecodeError as error:
         raise UserError(f"{path.name} is not UTF-8 text. Save it as CSV UTF-8.") from error
     except (ValueError, OSError, csv.Error) as error:
-        advice = "A cell that holds the separator or a quote needs quotes around it."
-        raise UserError(
-            f"Cannot read {path.name}: {str(error).strip()}. {advice * (path.suffix != '.parquet')}"
-        ) from error
+        advice = (
+            "" if path.suffix == ".parquet" else " A cell that holds the separator or a quote needs quotes around it."
+        )
+        raise UserError(f"Cannot read {path.name}: {str(error).strip()}.{advice}") from error
 
 # %% ../../nbs/core/tables.ipynb #262e86d6
 def parse_columns(columns: str | Mapping[str, str] | None) -> dict[str, str]:
