@@ -91,7 +91,7 @@ def test_a_nested_ensemble_moves_with_its_run_and_predicts_as_measured(tiny, tra
     again = load_classifier(tmp_path / "moved", "cpu").probabilities(tiny.manifest["file"].iloc[rows])
     assert np.allclose(again, np.exp(outer.scores(CrawlRows(tiny, rows, CPU))[:]), atol=1e-4)
 
-    monkeypatch.setattr("webvision_nb.core.model.load_file", None)  # any use of a network would now fail
+    monkeypatch.setattr("safetensors.torch.safe_open", None)  # any use of a network would now fail
     assert compare_fusions(tiny, inner).set_index("name")["gain"]["average"] == 0
     write_submission(tiny, outer, tmp_path / "submission.zip")
     lines = [

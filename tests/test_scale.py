@@ -41,6 +41,15 @@ def test_both_sides_of_a_benchmark_do_the_same_work(tiny, tmp_path):
     ours, theirs = (int(word) for word in time_checks(tiny, 1)[0]["note"].split()[2:5:2])
     assert 0 < ours == pytest.approx(theirs, rel=0.3)
     assert [row["peer"] for row in time_training(tiny, "CIFAR-sized", CPU, 8)] == ["timm", "our step alone"]
+
+
+@pytest.mark.parametrize("timm_is_right", [False, True])
+def test_the_race_to_an_accuracy_stops_when_it_is_won(timm_is_right, tiny, tmp_path, monkeypatch):
+    def hits(crawl, network, use, device):
+        return np.full(len(crawl.rows(use)), timm_is_right)
+
+    monkeypatch.setattr("webvision_nb.benchmarks.training_speed._timm_hits", hits)
     few = load_crawl(tiny.training[["image", "label"]][:100], tmp_path, root=tiny.root)
     [row] = time_to_accuracy(few, CPU, size=32, epochs=1)
-    assert "+ 1 epochs" in row["note"]
+    # Any run matches a peer that is always wrong. None matches one that is always right, and that is no win.
+    assert (row["epochs"], row["ratio"] > 0) == ((3, False) if timm_is_right else (2, True))

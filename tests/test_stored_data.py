@@ -51,6 +51,6 @@ def test_a_format_1_run_still_predicts(tmp_path):
     save_file(weights, tmp_path / "outputs/model-1/model.safetensors")
     assert load_classifier(tmp_path).predict(picture(0)).iloc[0, 1:].tolist() == ["dog", pytest.approx(0.75)]
 
-    (tmp_path / "outputs/model-1/config.json").write_text(json.dumps(json.loads(CONFIG) | {"format": 2}))
+    (tmp_path / "outputs/model-1/config.json").write_text(json.dumps(json.loads(CONFIG) | {"format": 99}))
     with pytest.raises(UserError, match="newer"):
         load_classifier(tmp_path)

@@ -9,13 +9,12 @@ from importlib.util import find_spec
 from typing import Any
 
 import pandas as pd
-import torch
 
 from .reading_speed import time_checks, time_inference, time_second_runs
 from .speed import time_loader, time_refit, time_ten_crops, time_text
 from .training_speed import time_to_accuracy, time_training
 from ..core.crawl import Crawl
-from ..core.device import cores, pick_device
+from ..core.device import pick_device
 from ..core.params import as_list, choose, require
 from ..filter.filter import available_signals
 from ..train.train import train_model
@@ -23,7 +22,7 @@ from ..train.train import train_model
 BENCHMARKS = ("loader", "text", "crops", "refit", "inference", "checks")
 ON_REQUEST = ("training", "cifar", "accuracy", "again")  # each takes long on a CPU
 
-# %% ../../nbs/12_benchmarks.ipynb #330bda82
+# %% ../../nbs/12_benchmarks.ipynb #ee6a3f14
 def require_peer(module: str) -> None:
     require(find_spec(module), f'This benchmark needs {module}. Install the peers with pip install ".[dev]".')
 
@@ -59,5 +58,4 @@ def speed_suite(
         rows += time_to_accuracy(crawl, device)
     if "again" in wanted:
         rows += time_second_runs(crawl, device)
-    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-    return pd.DataFrame(rows).assign(hardware=f"{hardware}, {cores()} cores")
+    return pd.DataFrame(rows)

@@ -26,7 +26,7 @@ from ..core.runner import run_notebook
 from ..core.store import progress
 from ..data.data import load_crawl
 
-# %% ../../nbs/12_benchmarks/3_reading_speed.ipynb #d74d21b5
+# %% ../../nbs/12_benchmarks/3_reading_speed.ipynb #2c5067a2
 def _enlarged(files: list[str], folder: Path) -> list[str]:
     grain = Image.effect_noise((4000, 3000), 40).convert("RGB")
     for number, file in enumerate(progress(files, "Making large photos")):
@@ -40,7 +40,7 @@ def time_inference(crawl: Crawl, device: torch.device, images: int, rounds: int)
 
     network = Network(Architecture("resnet18", "paper", 224), 0).place(device).eval()
 
-    def compare(name: str, target: float, files: list[str]) -> Row:
+    def compare(name: str, files: list[str]) -> Row:
         listed = replace(crawl, manifest=pd.DataFrame({"file": files, "offset": 0, "length": -1, "label": ""}))
 
         def ours() -> torch.Tensor:
@@ -58,14 +58,14 @@ def time_inference(crawl: Crawl, device: torch.device, images: int, rounds: int)
 
         times, found = race([ours, theirs], rounds)
         note = f"{len(files)} images; least cosine {torch.cosine_similarity(found[0], found[1].float()).min():.4f}"
-        return speed_row(name, "timm inference loop", target, len(files), times[0], times[1], note)
+        return speed_row(name, "timm inference loop", len(files), times[0], times[1], note)
 
     small = Files(crawl, np.resize(crawl.rows("train"), images)).files
     with tempfile.TemporaryDirectory() as scratch:
         large = np.resize(_enlarged(small[: min(8, max(1, images // 16))], Path(scratch)), max(1, images // 4)).tolist()
-        return [compare("inference", 1, small), compare("inference, 12 megapixels", 2, large)]
+        return [compare("inference", small), compare("inference, 12 megapixels", large)]
 
-# %% ../../nbs/12_benchmarks/3_reading_speed.ipynb #6357ecd8
+# %% ../../nbs/12_benchmarks/3_reading_speed.ipynb #5c3ce502
 def time_checks(crawl: Crawl, rounds: int) -> list[Row]:
     from cleanvision import Imagelab
 
@@ -84,9 +84,9 @@ def time_checks(crawl: Crawl, rounds: int) -> list[Row]:
 
     times, counts = race([ours, theirs], rounds)
     note = f"{len(table)} files; {counts[0]} against {counts[1]} have a copy"
-    return [speed_row("checks", "CleanVision", 2, len(table), times[0], times[1], note)]
+    return [speed_row("checks", "CleanVision", len(table), times[0], times[1], note)]
 
-# %% ../../nbs/12_benchmarks/3_reading_speed.ipynb #a96e8f23
+# %% ../../nbs/12_benchmarks/3_reading_speed.ipynb #14cc06db
 def time_second_runs(crawl: Crawl, device: torch.device) -> list[Row]:
     given, table = {name: crawl.origin.get(name) for name in ("data", "columns", "subset")}, []
     for stage in ("01_data", "02_filter", "03_train", "04_finetune", "06_ensemble", "11_recipe"):
@@ -95,5 +95,5 @@ def time_second_runs(crawl: Crawl, device: torch.device) -> list[Row]:
             with contextlib.redirect_stdout(io.StringIO()):
                 run_notebook(stage, crawl.run.folder / "twice", given | {"device": str(device)})
         seconds = time.perf_counter() - start
-        table.append(speed_row(f"second run, {stage}", "ten seconds", 1, 1, seconds, 10, f"{seconds:.1f} s"))
+        table.append({"benchmark": f"second run, {stage}", "peer": "none", "seconds": seconds})
     return table

@@ -33,7 +33,7 @@ from ..train.finetune import refit_classifier
 
 Row = dict[str, Any]
 
-# %% ../../nbs/12_benchmarks/1_speed.ipynb #2e2a7a2e
+# %% ../../nbs/12_benchmarks/1_speed.ipynb #78dc4bda
 def race(runners: Sequence[Callable[[], Any]], rounds: int) -> tuple[list[float], list[Any]]:
     """Each runner's median time, and its last result."""
     times: list[list[float]] = [[] for _ in runners]
@@ -47,9 +47,9 @@ def race(runners: Sequence[Callable[[], Any]], rounds: int) -> tuple[list[float]
     return list(map(statistics.median, times)), results
 
 
-def speed_row(benchmark: str, peer: str, target: float, items: int, ours: float, theirs: float, note: str = "") -> Row:
+def speed_row(benchmark: str, peer: str, items: int, ours: float, theirs: float, note: str = "") -> Row:
     rates = {"ours_per_second": items / ours, "peer_per_second": items / theirs}
-    return {"benchmark": benchmark, "peer": peer, "ratio": theirs / ours, "target": target, **rates, "note": note}
+    return {"benchmark": benchmark, "peer": peer, "ratio": theirs / ours, **rates, "note": note}
 
 
 class Files(Dataset[Any]):
@@ -71,7 +71,7 @@ class Files(Dataset[Any]):
     def __getitem__(self, index: int) -> tuple[Any, int]:
         return self.transform(Image.open(self.files[index]).convert("RGB")), int(self.labels[index])
 
-# %% ../../nbs/12_benchmarks/1_speed.ipynb #1edc951f
+# %% ../../nbs/12_benchmarks/1_speed.ipynb #db21f50b
 def time_loader(crawl: Crawl, device: torch.device, images: int, rounds: int) -> list[Row]:
     from timm.data import create_loader
 
@@ -92,11 +92,9 @@ def time_loader(crawl: Crawl, device: torch.device, images: int, rounds: int) ->
 
     times, counts = race([ours, theirs], rounds)
     assert counts == [len(rows)] * 2
-    return [
-        speed_row("loader", "timm create_loader", 2, len(rows), times[0], times[1], f"{len(rows)} images at 224 px")
-    ]
+    return [speed_row("loader", "timm create_loader", len(rows), times[0], times[1], f"{len(rows)} images at 224 px")]
 
-# %% ../../nbs/12_benchmarks/1_speed.ipynb #0c03149d
+# %% ../../nbs/12_benchmarks/1_speed.ipynb #d276d60c
 def time_text(crawl: Crawl, device: torch.device, rounds: int) -> list[Row]:
     from sentence_transformers import SentenceTransformer
 
@@ -113,7 +111,8 @@ def time_text(crawl: Crawl, device: torch.device, rounds: int) -> list[Row]:
     def theirs() -> Array:
         model = SentenceTransformer(TEXT_ENCODER, device=str(device))
         model.max_seq_length = MAX_TOKENS
-        return match(model.encode(texts, normalize_embeddings=True))
+        with autocast(device, on_cpu=True):
+            return match(model.encode(texts, normalize_embeddings=True))
 
     embed(crawl.run, glosses, TEXT_ENCODER, device)  # so that neither side pays for the download
     times, scores = race([ours, theirs], rounds)
@@ -121,9 +120,9 @@ def time_text(crawl: Crawl, device: torch.device, rounds: int) -> list[Row]:
     note = (
         f"AUROC {areas[0]:.4f} against {areas[1]:.4f}; largest difference {np.nanmax(abs(scores[0] - scores[1])):.0e}"
     )
-    return [speed_row("text", "sentence-transformers", 2, len(text), times[0], times[1], note)]
+    return [speed_row("text", "sentence-transformers", len(text), times[0], times[1], note)]
 
-# %% ../../nbs/12_benchmarks/1_speed.ipynb #e96bad0c
+# %% ../../nbs/12_benchmarks/1_speed.ipynb #0b3eb5b5
 def _cropping(model: Model) -> tuple[Any, Any]:
     view, architecture = view_of(model.architecture), model.architecture
     finish = [transforms.ToTensor(), transforms.Normalize(architecture.mean, architecture.std)]
@@ -138,8 +137,8 @@ class _TenCrops:
         return torch.stack([self.finish(crop) for crop in self.cut(self.resize(image))])
 
 
-def _plain_network(model: Model, device: torch.device) -> Any:
-    return model.network(device).to(memory_format=torch.contiguous_format)
+def _placed(batch: Tensor, device: torch.device) -> Tensor:
+    return batch.to(device, memory_format=torch.channels_last)
 
 
 def time_ten_crops(crawl: Crawl, models: Sequence[Model], device: torch.device, images: int, rounds: int) -> list[Row]:
@@ -153,10 +152,12 @@ def time_ten_crops(crawl: Crawl, models: Sequence[Model], device: torch.device, 
     def theirs() -> Array:
         found = []
         for model in models:
-            network = _plain_network(model, device)
+            network = model.network(device)
             for crops, _ in DataLoader(Files(crawl, rows, _TenCrops(model)), 8, num_workers=cores()):
                 with autocast(device):
-                    found.append(network(crops.flatten(0, 1).to(device)).softmax(1).unflatten(0, (-1, 10)).mean(1))
+                    found.append(
+                        network(_placed(crops.flatten(0, 1), device)).softmax(1).unflatten(0, (-1, 10)).mean(1)
+                    )
         return torch.cat(found).unflatten(0, (len(models), -1)).mean(0).float().cpu().numpy()
 
     times, results = race([lambda: ours("ten"), lambda: ours("ten_lazy"), theirs], rounds)
@@ -164,29 +165,31 @@ def time_ten_crops(crawl: Crawl, models: Sequence[Model], device: torch.device, 
     for number, name in enumerate(("ten crops", "ten crops, lazy")):
         low, high = interval(hits[number] - hits[2])
         note = f"top-1 {hits[number].mean():.3f} against {hits[2].mean():.3f} (difference {low:+.3f} to {high:+.3f})"
-        table.append(speed_row(name, "torchvision TenCrop", 2, len(rows), times[number], times[2], note))
+        table.append(speed_row(name, "torchvision TenCrop", len(rows), times[number], times[2], note))
     return table
 
-# %% ../../nbs/12_benchmarks/1_speed.ipynb #6e9f4982
+# %% ../../nbs/12_benchmarks/1_speed.ipynb #a19948cc
 def time_refit(crawl: Crawl, model: Model, device: torch.device, rounds: int) -> list[Row]:
     rows = crawl.rows("train")
 
     def ours() -> None:
         with tempfile.TemporaryDirectory() as scratch:
-            refit_classifier(replace(crawl, run=Run(scratch)), model, rows="full", epochs=10, device=str(device))
+            refit_classifier(replace(crawl, run=Run(scratch)), model, rows="full", device=str(device))
 
     def theirs() -> None:
-        network, (resize, finish) = _plain_network(model, device), _cropping(model)
+        network, (resize, finish) = model.network(device), _cropping(model)
         transform = transforms.Compose([resize, transforms.CenterCrop(model.architecture.image_size), finish])
         loader = DataLoader(Files(crawl, rows, transform), 128, True, num_workers=cores(), persistent_workers=True)
         optimiser = torch.optim.AdamW(network.classifier.parameters(), 2e-3)
         for _ in range(10):
             for batch, labels in loader:
                 with torch.no_grad(), autocast(device):
-                    features = network.features(batch.to(device))
+                    features = network.features(_placed(batch, device))
                 F.cross_entropy(network.classifier(features.float()), labels.to(device)).backward()
                 optimiser.step()
                 optimiser.zero_grad()
 
     times, _ = race([ours, theirs], rounds)
-    return [speed_row("phase 3", "frozen backbone in the loop", 10, len(rows), times[0], times[1], "10 epochs")]
+    return [
+        speed_row("phase 3", "frozen backbone in the loop", len(rows), times[0], times[1], "the peer runs 10 epochs")
+    ]

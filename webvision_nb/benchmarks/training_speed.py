@@ -62,11 +62,11 @@ def timm_training(
         times.append(_now(device))
     return times
 
-# %% ../../nbs/12_benchmarks/2_training_speed.ipynb #859f8734
+# %% ../../nbs/12_benchmarks/2_training_speed.ipynb #ba3ef4cb
 SETUPS = {
-    "ResNet-50-D": (Architecture("resnet50d", "paper", 224), 128, 2),
-    "network A": (Architecture("seresnext", "paper", 224), 64, 2),
-    "CIFAR-sized": (Architecture("resnet18", "paper", 32), 128, 4),
+    "ResNet-50-D": (Architecture("resnet50d", "paper", 224), 128),
+    "network A": (Architecture("seresnext", "paper", 224), 64),
+    "CIFAR-sized": (Architecture("resnet18", "paper", 32), 128),
 }
 
 
@@ -97,8 +97,8 @@ def _our_training(
 
 
 def time_training(crawl: Crawl, setup: str, device: torch.device, images: int) -> list[Row]:
-    architecture, batch_size, target = SETUPS[setup]
-    batch_size = min(batch_size, max(2, images // 2)) if device.type == "cuda" or target == 4 else 16
+    architecture, batch_size = SETUPS[setup]
+    batch_size = min(batch_size, max(2, images // 2)) if device.type == "cuda" or architecture.image_size == 32 else 16
     rows = np.resize(crawl.rows("train"), max(2, images // batch_size) * batch_size)
     schedule = Schedule(3, batch_size, 0.01, mixup=0)
 
@@ -109,17 +109,17 @@ def time_training(crawl: Crawl, setup: str, device: torch.device, images: int) -
         )
         return (last - first) / 2, first - start - (last - first) / 2
 
-    ours, peers = measure(_our_training, False), {"timm": (float(target), measure(timm_training, False))}
+    ours, peers = measure(_our_training, False), {"timm": measure(timm_training, False)}
     if device.type == "cuda":
-        peers["timm, compiled"] = (1, measure(timm_training, True))
-    peers["our step alone"] = (0.9, measure(_our_training, True))
+        peers["timm, compiled"] = measure(timm_training, True)
+    peers["our step alone"] = measure(_our_training, True)
     return [
-        speed_row(f"training, {setup}", peer, goal if device.type == "cuda" else np.nan, len(rows), ours[0], seconds)
+        speed_row(f"training, {setup}", peer, len(rows), ours[0], seconds)
         | {"ours_startup": ours[1], "peer_startup": startup}
-        for peer, (goal, (seconds, startup)) in peers.items()
+        for peer, (seconds, startup) in peers.items()
     ]
 
-# %% ../../nbs/12_benchmarks/2_training_speed.ipynb #13b6572e
+# %% ../../nbs/12_benchmarks/2_training_speed.ipynb #c563e2e4
 @torch.inference_mode()
 def _timm_hits(crawl: Crawl, network: Network, use: str, device: torch.device) -> Array:
     rows, shape = crawl.rows(use), (3, *[network.architecture.image_size] * 2)
@@ -150,6 +150,6 @@ def time_to_accuracy(crawl: Crawl, device: torch.device, size: int = 128, epochs
         if reached:
             break
     gain = paired_gain(ours, theirs)
-    note = f"{length} + 1 epochs; test top-1 {ours.mean():.3f} against {theirs.mean():.3f}"
-    note += f" (difference {gain['low']:+.3f} to {gain['high']:+.3f})"
-    return [speed_row("time to accuracy", "timm", 2, 1, seconds if reached else np.inf, their_seconds, note)]
+    note = f"difference in test top-1 {gain['low']:+.3f} to {gain['high']:+.3f}"
+    row = speed_row("time to accuracy", "timm", 1, seconds if reached else np.inf, their_seconds, note)
+    return [row | {"epochs": length + 1, "ours_top1": ours.mean(), "peer_top1": theirs.mean()}]

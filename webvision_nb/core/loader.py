@@ -39,7 +39,7 @@ def cut_box(source: Source, box: Sequence[float], size: int, flip: bool = False)
     crop = image.crop((x, y, x + width, y + height))
     return resize(crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flip else crop, size, size)
 
-# %% ../../nbs/core/loader.ipynb #4351cfeb
+# %% ../../nbs/core/loader.ipynb #fe33af4e
 @dataclass(frozen=True)
 class View:
     """The crops that a network is shown at test time."""
@@ -51,6 +51,7 @@ class View:
     mirror: bool = False
     lazy: bool = False  # skip the other crops where the first leaves no doubt
     mode: str = "bilinear"
+    whole: bool = False  # squash the picture into a square first
 
     @property
     def cuts(self) -> int:
@@ -61,13 +62,13 @@ def cut_view(source: Source, view: View) -> Tensor:
     """The crops of a view, without their mirror images."""
     size, crops = view.size, []
     image = open_image(source, size / view.share * max(view.scales))
-    if max(image.size) > 8 * min(image.size):  # a thin banner would be blown up to an enormous strip
+    if not view.whole and max(image.size) > 8 * min(image.size):  # a thin banner would be blown up to an enormous strip
         width, height = (min(side, 8 * min(image.size)) for side in image.size)
         x, y = (image.width - width) // 2, (image.height - height) // 2
         image = image.crop((x, y, x + width, y + height))
     for scale in view.scales:
         short = round(size / view.share * scale)
-        width, height = (int(short * side / min(image.size)) for side in image.size)
+        width, height = (short if view.whole else int(short * side / min(image.size)) for side in image.size)
         pixels = resize(image, height, width, view.mode)
         right, bottom = width - size, height - size
         corners = [(0, 0), (right, 0), (0, bottom), (right, bottom)] if view.corners else []

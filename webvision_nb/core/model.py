@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['VIEWS', 'CLEAR', 'save_model', 'Model', 'view_of', 'prepare', 'crop_features', 'Predictor', 'by_crops']
 
-# %% ../../nbs/core/model.ipynb #af84a613
+# %% ../../nbs/core/model.ipynb #288f9c44
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
@@ -20,12 +20,31 @@ from .augment import normalise
 from .device import autocast, memory_advice, send
 from .images import Source
 from .loader import View, view_batches
-from .networks import Architecture, Network
+from .networks import Architecture, Network, read_architecture
 from .params import UserError, choose, require
-from .store import FORMAT, Array, atomic, digest, read_json, write_json
+from .store import FORMAT, Array, atomic, digest, link_or_copy, read_json, write_json
 
-# %% ../../nbs/core/model.ipynb #5796180f
-def save_model(folder: Path, network: Network, classes: Sequence[str], about: dict[str, Any]) -> None:
+# %% ../../nbs/core/model.ipynb #33a7b8b8
+def _share_encoders(
+    weights: dict[str, Tensor], architecture: Architecture, shared: Path, folder: Path
+) -> dict[str, str]:
+    """Take each encoder out of `weights`, and link its file into `folder`. Returns the files by the weights' prefix."""
+    files = {}
+    for prefix in [f"backbone.encoders.{number}." for number in range(len(architecture.encoders))] or ["backbone."]:
+        own = {name.removeprefix(prefix): weights.pop(name) for name in list(weights) if name.startswith(prefix)}
+        files[prefix] = f"encoder-{digest({name: tensor.numpy() for name, tensor in own.items()})}.safetensors"
+        if not (shared / files[prefix]).exists():
+            with atomic(shared / files[prefix]) as temporary:
+                temporary.write_bytes(save(own))
+        (folder / files[prefix]).unlink(missing_ok=True)
+        link_or_copy(shared / files[prefix], folder / files[prefix])
+    return files
+
+
+def save_model(
+    folder: Path, network: Network, classes: Sequence[str], about: dict[str, Any], shared: Path | None = None
+) -> None:
+    """`shared` is the folder of encoders, for a network whose backbone is as it was downloaded."""
     weights = {name: tensor.detach().cpu().contiguous() for name, tensor in network.state_dict().items()}
     require(all(w.isfinite().all() for w in weights.values()), "The weights turned NaN. Lower learning_rate.")
     backbone, classifier = (
@@ -33,6 +52,8 @@ def save_model(folder: Path, network: Network, classes: Sequence[str], about: di
         for part in ("backbone.", "classifier.")
     )
     backbone_key = digest(asdict(network.architecture), backbone)
+    if shared:
+        about = about | {"encoder_files": _share_encoders(weights, network.architecture, shared, folder)}
     with atomic(folder / "model.safetensors") as temporary:
         temporary.write_bytes(save(weights))
     config = {"format": FORMAT, "architecture": asdict(network.architecture), "classes": list(classes), **about}
@@ -49,8 +70,7 @@ class Model:
         self.config = read_json(self.folder / "config.json")
         require("architecture" in self.config, f"{folder} was not saved by webvision_nb.")
         require(self.config["format"] <= FORMAT, f"{folder} was saved by a newer webvision_nb. Upgrade it.")
-        fields: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in self.config["architecture"].items()}
-        self.architecture = Architecture(**fields)
+        self.architecture = read_architecture(self.config["architecture"])
         self.classes: list[str] = self.config["classes"]
         self.key: str = self.config["key"]
         self.backbone_key: str = self.config["backbone_key"]
@@ -78,14 +98,18 @@ class Model:
         """The models saved along the way, earliest first."""
         return [Model(folder, f"{self.name}@{folder.name}") for folder in sorted(self.original.glob("epoch-*"))]
 
-    def weights(self) -> dict[str, Tensor]:
+    def _read(self, name: str) -> dict[str, Tensor]:
         try:
-            return load_file(self.folder / "model.safetensors")
+            return load_file(self.folder / Path(name).name)
         except (SafetensorError, OSError) as error:
-            raise UserError(f"The weights in {self.folder} are missing or damaged. Copy or train it again.") from error
+            raise UserError(f"{name} in {self.folder} is missing or damaged. Copy or train it again.") from error
+
+    def weights(self) -> dict[str, Tensor]:
+        files = {"": "model.safetensors", **self.config.get("encoder_files", {})}
+        return {prefix + name: tensor for prefix, file in files.items() for name, tensor in self._read(file).items()}
 
     def last_layer(self) -> tuple[Array, Array]:
-        weights = self.weights()
+        weights = self._read("model.safetensors")
         return weights["classifier.weight"].numpy(), weights["classifier.bias"].numpy()
 
     def network(self, device: torch.device, **changes: Any) -> Network:
@@ -94,7 +118,7 @@ class Model:
         network.load_state_dict(self.weights())
         return network.place(device).eval()
 
-# %% ../../nbs/core/model.ipynb #0acc1368
+# %% ../../nbs/core/model.ipynb #431b79ba
 VIEWS: dict[str, dict[str, Any]] = {
     "centre": {},
     "mirror": {"mirror": True},
@@ -110,6 +134,7 @@ def view_of(architecture: Architecture, views: str = "centre") -> View:
         architecture.image_size,
         architecture.crop_share,
         mode=architecture.interpolation,
+        whole=architecture.whole,
         **VIEWS[choose(views, VIEWS, "views")],
     )
 

@@ -43,7 +43,7 @@ class _FromBytes(nn.Module):
             parts.append(weight * network((pixels - mean) / std).softmax(1))
         return torch.stack(parts).sum(0)
 
-# %% ../../nbs/06_ensemble/4_onnx.ipynb #9613b8ae
+# %% ../../nbs/06_ensemble/4_onnx.ipynb #29c186d6
 def write_onnx(ensemble: Ensemble, out: Path) -> None:
     import onnx
     import onnxruntime
@@ -58,7 +58,13 @@ def write_onnx(ensemble: Ensemble, out: Path) -> None:
         names: dict[str, Any] = {"input_names": ["images"], "output_names": ["probabilities"], "verbose": False}
         program: Any = torch.onnx.export(graph, (images[:2],), dynamo=True, dynamic_shapes=({0: "batch"},), **names)
     model = program.model_proto
-    steps = {"resize_short_side": round(view.size / view.share), "interpolation": view.mode, "centre_crop": view.size}
+    steps: dict[str, Any] = {
+        "resize_short_side": round(view.size / view.share),
+        "interpolation": view.mode,
+        "centre_crop": view.size,
+    }
+    if view.whole:
+        steps = {"resize": [view.size, view.size], "interpolation": view.mode}
     onnx.helper.set_model_props(model, {"classes": json.dumps(models[0].classes), "preprocessing": json.dumps(steps)})
     # The exporter notes the source line of every operation, with this machine's paths.
     for part in [model.graph, *model.graph.node]:

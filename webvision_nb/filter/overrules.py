@@ -58,7 +58,7 @@ def read_overrules(crawl: Crawl, path: Path) -> pd.DataFrame:
         )
     return found.set_index("row")[COLUMNS].sort_index()
 
-# %% ../../nbs/02_filter/11_overrules.ipynb #a4aa57a7
+# %% ../../nbs/02_filter/11_overrules.ipynb #48dfbe2c
 def adopt_overrules(crawl: Crawl, path: str | Path) -> None:
     decisions, own = read_overrules(crawl, Path(path).expanduser()), crawl.run.folder / "overrules.csv"
     if own.exists():
@@ -77,6 +77,7 @@ def obey(scores: pd.DataFrame, decisions: pd.DataFrame) -> pd.DataFrame:
     scores, rows, kept = scores.copy(), decisions.index, (decisions["decision"] == "keep").to_numpy()
     scores["overruled"] = scores.index.isin(rows)
     scores.loc[rows, "keep"] = kept
+    scores.loc[rows, "relabel"] = decisions["decision"] == "relabel"
     scores.loc[rows, ["score", "weight"]] = np.column_stack([kept, kept]).astype(float)
     scores.loc[rows, "suggested_label"] = decisions["new_label"].mask(decisions["new_label"] == "")
     scores.loc[rows, "verdict"] = decisions["decision"].map(

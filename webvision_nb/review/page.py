@@ -9,7 +9,7 @@ import hashlib
 import json
 from typing import Any
 
-# %% ../../nbs/13_review/2_page.ipynb #e8c8f63e
+# %% ../../nbs/13_review/2_page.ipynb #5f01a3fc
 STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1d2430; max-width: 1100px; margin: 0 auto; padding: 0 16px 70px }
 h1 { margin: 20px 0 4px; overflow-wrap: anywhere } h2 { margin: 26px 0 6px; font-size: 19px } p { margin: 6px 0 }
@@ -35,15 +35,17 @@ footer { position: fixed; inset: auto 0 0; background: #f2f4f8; padding: 8px; te
 """
 BODY = """
 <h1></h1><p class="note" id="facts"></p><div id="figures"></div>
+<div id="findings" hidden><h2>What is wrong with the classes</h2><ul></ul></div>
 <h2>Rows that were not taken as labelled</h2>
-<p class="note">The closest calls of each class come first. Keep a row under its label, drop it, or give it another
+<p class="note">The model learnt the relabelled rows under their new class, and nothing from the dropped ones.
+The closest calls of each class come first. Keep a row under its label, drop it, or give it another
 class. Then save your decisions, and run again with <code>--overrules overrules.csv</code>.</p>
 <div class="bar" id="tabs"></div><div id="gallery"></div><datalist id="names"></datalist>
-<h2>Accuracy on the test rows</h2>
-<p class="note">The test rows had no part in the choice. Gains are by class, with a paired 95% interval.
-The intervals cover the luck of the test rows, and not that of training.</p>
+<h2>Accuracy</h2>
+<p class="note">No row had a part in the model that it measures. Gains are by class, with a paired 95% interval.
+The intervals cover the luck of those rows, and not that of training.</p>
 <div id="accuracy"></div><div id="curves"></div>
-<h2>Noise in each class</h2><p id="doubted"></p><div id="classes"></div>
+<h2>Noise in each class</h2><div id="classes"></div>
 <h2>Confusable classes</h2><div id="confusable"></div>
 <h2>What was read</h2><pre id="read"></pre><p id="rejectedNote"></p><div id="rejected"></div>
 <h2>To make this again</h2><pre id="command"></pre>
@@ -154,15 +156,15 @@ $("#names").append(...[...names].sort().map(value => make("option", {value})));
 $("#tabs button").click(), tally();
 """
 
-# %% ../../nbs/13_review/2_page.ipynb #9e5f0bb3
+# %% ../../nbs/13_review/2_page.ipynb #29121049
 SUMMARY = """
 const {facts, actions, results: {chosen, control}} = data;
 $("h1").textContent = document.title = "Report on " + data.name;
 $("#facts").textContent = [
   facts.simulated ? "This crawl is simulated." : "",
-  `${facts.model} at ${facts.image_size} px, ${facts.pretrained ? "from pretrained weights" : "from scratch"}.`,
-  `Chosen: ${chosen.candidate}. Measured on ${number(facts.tested)} test rows.`,
-  facts.noisy ? "They were held out from the crawl, so their wrong labels make the model look worse than it is." : "",
+  `The model is ${facts.model}, ${facts.pretrained ? "pretrained" : "from scratch"} (${chosen.candidate}).`,
+  `It was ${facts.cross_validated ? "cross-validated" : "tested"} on ${number(facts.rows)} rows.`,
+  facts.noisy_labels ? "They are the crawl's own, so their wrong labels make the model look worse than it is." : "",
 ].join(" ");
 $("#figures").append(...[
   [share(chosen.top1_class),
@@ -173,8 +175,8 @@ $("#figures").append(...[
 for (const [name, content] of Object.entries(data.tables)) table($("#" + name), content);
 $("#curves").append(...data.curves.map(({picture, caption}) => make("figure", {},
   make("img", {src: "data:image/svg+xml;base64," + picture, alt: caption}), make("figcaption", {}, caption))));
-if (data.doubted.length)
-  $("#doubted").textContent = "Most pictures of these classes do not match their gloss: " + data.doubted.join(", ");
+$("#findings").hidden = !data.findings.length;
+$("#findings ul").append(...data.findings.map(message => make("li", {}, message)));
 $("#read").textContent = data.read, $("#command").textContent = data.command;
 $("#rejected").hidden = !data.rejectedCount;
 $("#rejectedNote").textContent = data.rejectedCount ? "rejected.csv lists every rejected row." : "No row was rejected.";

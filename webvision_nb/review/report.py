@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['GALLERY_SIZES', 'thumbnail', 'galleries', 'class_rows', 'confusable', 'curves', 'write_report']
 
-# %% ../../nbs/13_review/1_report.ipynb #1b0709d6
+# %% ../../nbs/13_review/1_report.ipynb #dac5f039
 import base64
 import io
 from pathlib import Path
@@ -15,6 +15,7 @@ from PIL import ImageOps
 
 from ..core.crawl import Crawl
 from ..core.images import Source, open_image
+from ..core.model import Model
 from ..core.store import atomic, progress, read_json
 from ..data.data import describe_crawl
 from ..filter.overrules import current_overrules
@@ -51,7 +52,7 @@ def galleries(crawl: Crawl, cleaned: pd.DataFrame) -> dict[str, Any]:
         found[kind] = {"total": len(rows), "cards": cards}
     return found
 
-# %% ../../nbs/13_review/1_report.ipynb #9958e7f8
+# %% ../../nbs/13_review/1_report.ipynb #b1807d51
 def class_rows(crawl: Crawl, cleaned: pd.DataFrame, tested: pd.DataFrame) -> pd.DataFrame:
     labels, distinct = cleaned["label"], cleaned[crawl.training["fault"] == ""]
     table = pd.DataFrame(
@@ -59,10 +60,8 @@ def class_rows(crawl: Crawl, cleaned: pd.DataFrame, tested: pd.DataFrame) -> pd.
     )
     for action in ("relabelled", "dropped"):
         table[action] = (cleaned["action"] == action).groupby(labels).sum()
-    hits = pd.Series(tested["rank"].to_numpy() == 0).groupby(
-        crawl.manifest["label"].iloc[crawl.rows("test")].to_numpy()
-    )
-    table = table.assign(**{"test rows": hits.size(), "test top-1": hits.mean()})
+    hits = pd.Series(tested["rank"].to_numpy() == 0).groupby(crawl.manifest["label"].iloc[tested.index].to_numpy())
+    table = table.assign(**{"measured rows": hits.size(), "top-1": hits.mean()})
     return table.sort_values("estimated noise", ascending=False).rename_axis("class").reset_index()
 
 
@@ -75,7 +74,7 @@ def confusable(scores: pd.DataFrame) -> pd.DataFrame:
     ]
     return pairs.rename(columns={"label": "labelled", "suggested_label": "looks like"})
 
-# %% ../../nbs/13_review/1_report.ipynb #1f2b9e8d
+# %% ../../nbs/13_review/1_report.ipynb #d875678f
 def curves(about: dict[str, Any], tested: pd.DataFrame) -> list[dict[str, str]]:
     from matplotlib.figure import Figure
 
@@ -85,17 +84,12 @@ def curves(about: dict[str, Any], tested: pd.DataFrame) -> list[dict[str, str]]:
         for name, (across, up) in lines.items():
             axis.plot(across, up, "k:" if name == "perfect" else ".-", label=name)
         axis.set(**labels)
-        if axis.get_xscale() == "log":  # its usual labels are formulas, which the notebooks' style shows as raw text
-            axis.xaxis.set_major_formatter("{x:.0e}")
-            axis.tick_params(which="minor", labelbottom=False)
         axis.spines[["top", "right"]].set_visible(False)
         axis.legend(frameon=False, fontsize=8)
         figure.savefig(content, format="svg", metadata={"Date": None})
         return {"picture": base64.b64encode(content.getvalue()).decode(), "caption": caption}
 
-    decays = {name: np.transpose(path) for name, path in about["decays"].items()}
-    caption = "The heads that were tried, for each way of treating doubtful rows. Lower is better."
-    found = [chart(decays, caption, xlabel="weight decay", ylabel="validation loss", xscale="log")]
+    found = []
     if about["curves"]:
         lines = {name: (table["epoch"], table["top1_class"]) for name, table in about["curves"].items()}
         caption = "Training every layer. The last point is that of the averaged weights."
@@ -103,10 +97,10 @@ def curves(about: dict[str, Any], tested: pd.DataFrame) -> list[dict[str, str]]:
     ranked = tested.sort_values("confidence").assign(right=lambda table: table["rank"] == 0)
     bins = ranked.groupby(np.arange(len(ranked)) * 8 // len(ranked)).mean()
     lines = {"perfect": ([0, 1], [0, 1]), "chosen model": (bins["confidence"], bins["right"])}
-    caption = "Calibration, in eight equal groups of test rows. Wrong test labels pull the line down."
+    caption = "Calibration, in eight equal groups of the measured rows. Wrong labels pull the line down."
     return [*found, chart(lines, caption, xlabel="confidence", ylabel="share that is right")]
 
-# %% ../../nbs/13_review/1_report.ipynb #94fd21ca
+# %% ../../nbs/13_review/1_report.ipynb #78dc90fd
 def _table(table: pd.DataFrame, shares: tuple[str, ...] = ()) -> dict[str, Any]:
     rows = table.round(8).astype(object).where(table.notna(), None).to_numpy().tolist()
     return {"columns": list(table), "rows": rows, "shares": shares}
@@ -117,13 +111,13 @@ def _accuracy_rows(table: pd.DataFrame) -> pd.DataFrame:
     gains = [
         f"{100 * g:+.1f} ({100 * a:+.1f} to {100 * b:+.1f})" for g, a, b in table[["gain", "low", "high"]].to_numpy()
     ]
-    shown = {"candidate": table["candidate"] + roles, "validation loss": table["validation_loss"].round(3)}
+    shown = {"candidate": table["candidate"] + roles}
     shown |= {"top-1": table["top1"], "top-1 by class": table["top1_class"]}
     shown["95% interval"] = [f"{a:.1%} to {b:.1%}" for a, b in table[["top1_class_low", "top1_class_high"]].to_numpy()]
-    return pd.DataFrame(shown | {"points gained by cleaning": np.where(table["control"], "", gains)})
+    return pd.DataFrame(shown | {"points over no cleaning": np.where(table["control"], "", gains)})
 
 
-def write_report(crawl: Crawl, recipe: Path, scores: pd.DataFrame, command: str) -> Path:
+def write_report(crawl: Crawl, recipe: Path, model: Model, scores: pd.DataFrame, command: str) -> Path:
     """Write `report.html` for the recipe's output in the folder `recipe`."""
 
     def build(folder: Path) -> None:
@@ -133,19 +127,18 @@ def write_report(crawl: Crawl, recipe: Path, scores: pd.DataFrame, command: str)
             "name": Path(crawl.origin.get("data", "table")).name,
             "facts": {
                 "simulated": crawl.simulated,
-                "noisy": crawl.is_noisy("test"),
-                "tested": len(tested),
-                **about["plan"],
+                "model": model.architecture.model.replace("+", " and "),
+                **model.metrics,
             },
             "command": command,
             "read": describe_crawl(crawl),
             "actions": cleaned["action"].value_counts().to_dict(),
             "results": {role: tried[tried[role]].iloc[0].to_dict() for role in ("chosen", "control")},
-            "doubted": scores.attrs["doubted"],
+            "findings": [finding["message"] for finding in scores.attrs["findings"]],
             "rejectedCount": len(crawl.rejected),
             "tables": {
                 "accuracy": _table(_accuracy_rows(tried), ("top-1", "top-1 by class")),
-                "classes": _table(class_rows(crawl, cleaned, tested), ("estimated noise", "test top-1")),
+                "classes": _table(class_rows(crawl, cleaned, tested), ("estimated noise", "top-1")),
                 "confusable": _table(confusable(scores), ("share of the class",)),
                 "rejected": _table(crawl.rejected.head(2000)),
             },

@@ -28,12 +28,14 @@ from ..core.store import Array, write_json
 from ..core.tables import write_csv
 from .training_set import TrainingSet
 
-# %% ../../nbs/03_train/2_saving.ipynb #333ef715
+# %% ../../nbs/03_train/2_saving.ipynb #5ecc3ae8
 @dataclass(frozen=True)
 class Trained:
     network: Network
     history: list[dict[str, Any]]
     seconds: float
+    metrics: dict[str, Any] | None = None  # where they are known already
+    frozen: bool = False  # whether the backbone is as it was downloaded
 
 
 def keep_model(
@@ -54,11 +56,13 @@ def keep_model(
         print(f"Training {name} on {len(training_set.rows):,} rows, preset {about['preset']}.")
         trained, targets = train(folder, config), training_set.targets
         notes["training_seconds"] = trained.seconds
-        save_model(folder, trained.network, crawl.classes, config)
+        save_model(
+            folder, trained.network, crawl.classes, config, crawl.run.folder / "encoders" if trained.frozen else None
+        )
         rows = pd.DataFrame({"row": training_set.rows, "class": targets.labels, "weight": targets.weights})
         rows.fillna({"weight": 1.0}).to_parquet(folder / "lesson.parquet")
         write_csv(pd.DataFrame(trained.history), folder / "history.csv")
-        write_json(folder / "metrics.json", measure(crawl, Model(folder), device))
+        write_json(folder / "metrics.json", trained.metrics or measure(crawl, Model(folder), device))
 
     settings = config | {"training_set": training_set.key}
     folder = crawl.run.output("model", settings, [keep_model, method], build, notes=notes, force=options.force)
