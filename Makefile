@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test gpu export notebooks lab
+.PHONY: install demo test gpu quality speed tables export notebooks lab
 install: .venv/.installed
 
 .venv/.installed: settings.ini setup.py
@@ -31,6 +31,27 @@ gpu: install
 	$(BENCH) -p data $(DATA)/cifar10n_worst -p suite recipe
 	$(BIN)/webvision run $(DATA)/cifar10n_worst --device cuda --minutes 5 --no-pretrained --name scratch
 	$(BIN)/webvision run $(DATA)/cifar10 --device cuda
+
+# These write the CSV files under docs/results, and `make tables` copies those into the pages.
+MEASURE = $(BIN)/papermill nbs/12_benchmarks.ipynb out.ipynb --log-output -p results docs/results
+quality: install
+	for name in cifar100n_8k food50 cats10 flickr10 birds50 cifar10n_worst_10k; do \
+		$(MEASURE) -p data $(DATA)/$$name -p suite quality,recipe || exit; done
+	for name in cifar10n_random1_10k cifar10n_aggre_10k landmarks small/pair small/scrape small/nested; do \
+		$(MEASURE) -p data $(DATA)/$$name -p suite quality || exit; done
+
+speed: install
+	$(MEASURE) -p data $(DATA)/flowers -p only loader,inference,checks -p images 1024
+	$(MEASURE) -p data $(DATA)/flowers -p only crops,refit -p model resnet18 -p pretrained true -p epochs 1 -p rounds 1
+	$(MEASURE) -p data $(DATA)/flowers -p only training -p images 32
+	$(MEASURE) -p data $(DATA)/cifar10n_worst_10k -p only cifar
+	$(MEASURE) -p data $(DATA)/landmarks -p rounds 1
+	$(MEASURE) -p only again
+	$(MEASURE) -p suite scale
+	for rows in 20000 200000; do $(MEASURE) -p suite scale -p only filter,cleanlab,copies -p rows $$rows || exit; done
+
+tables: install
+	$(BIN)/python tests/doc_tables.py
 
 # nbdev leaves the modules of deleted notebooks behind, so the old export goes first.
 export: install

@@ -2,6 +2,7 @@ import importlib
 import re
 from pathlib import Path
 
+from doc_tables import BLOCK, PAGES, TABLES, filled
 from notebook_tools import ALL
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -28,3 +29,18 @@ def test_links_lead_somewhere():
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ALL]:
         for target in re.findall(r"\]\(([\w./-]+\.(?:md|ipynb|csv|png))", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_every_measured_table_is_that_of_its_csv():
+    for page in PAGES:
+        assert filled(page.read_text()) == page.read_text(), f"{page.name} is out of date: run `make tables`"
+    assert {found[2] for page in PAGES for found in BLOCK.finditer(page.read_text())} == set(TABLES)
+
+
+def test_the_readmes_figures_are_measured_ones():
+    results = (ROOT / "README.md").read_text().partition("## Results")[2].partition("\n## ")[0]
+    for item in BLOCK.sub("", results).split("\n- ")[1:]:
+        page = (ROOT / re.search(r"\((docs/\w+\.md)", item)[1]).read_text()
+        measured = re.findall(r"\d+\.\d+", " ".join(found[0] for found in BLOCK.finditer(page)))
+        for figure in re.findall(r"\d+\.\d+", item):
+            assert figure in measured, f"The README's {figure} is in no table of the page that it links to"

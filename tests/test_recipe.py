@@ -2,74 +2,84 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
-import torch
 from conftest import CPU, QUICK, picture, write_crawl
 from PIL import Image
 from scipy.stats import binomtest
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import balanced_accuracy_score
 
-from webvision_nb import UserError, export_data, load_classifier, load_crawl, run_recipe, score_arrays, score_crawl
-from webvision_nb.benchmarks.quality import fine_tuned_hits
+from webvision_nb import UserError, export_data, load_classifier, load_crawl, run_recipe, score_crawl
+from webvision_nb.benchmarks.quality import Peers, compare_classifiers, fine_tuned_hits
+from webvision_nb.core.encoders import DINO
 from webvision_nb.core.metrics import accuracy_interval
-from webvision_nb.core.networks import size_and_cost
 from webvision_nb.core.presets import Options
-from webvision_nb.core.sampling import TopK
+from webvision_nb.filter.filter import choose_encoders
 from webvision_nb.filter.overrules import read_overrules
-from webvision_nb.recipe.budget import default_plan, fit_to_budget
-from webvision_nb.recipe.head import Heads, TargetMaker, best_trial, try_heads
-from webvision_nb.recipe.validation import Mistakes, Validator
+from webvision_nb.recipe.budget import default_plan, describe_plan, expected_seconds, fit_to_budget
+from webvision_nb.recipe.validation import five_folds
 
 
-def test_a_head_is_scikit_learns_balanced_logistic_regression():
-    rng = np.random.default_rng(0)
-    labels = rng.choice(3, 400, p=[0.6, 0.3, 0.1])
-    points = (np.eye(3, 6)[labels] + rng.normal(3, 1, (400, 6))).astype(np.float32)
-    heads = Heads(points, 3, CPU)
-    ours = heads.logits(heads.fit(TopK(labels[:, None], np.ones((400, 1))), 1 / 400), points)
-    theirs = LogisticRegression(C=1, class_weight="balanced", tol=1e-8).fit(heads.inputs, labels)
-    assert np.allclose(torch.tensor(ours).softmax(1), theirs.predict_proba(heads.inputs), atol=2e-3)
-
-
-@pytest.validated.parametrize("seed", range(3))
-@pytest.validated.parametrize("noise", [0, 0.4])
-def test_noise_is_cleaned_and_clean_labels_are_believed(noise, seed):
-    rng = np.random.default_rng(seed)
-    truth = np.arange(2400) % 6
-    points = (4 * np.eye(6, 48)[truth] + rng.normal(size=(2400, 48))).astype(np.float32)
-    labels = np.where(rng.random(2400) < noise, (truth + 1) % 6, truth)
-    scores, heads = score_arrays(labels[:1200], features=points[:1200]), Heads(points[:1200], 6, CPU)
-    maker = TargetMaker(heads, scores, labels[:1200], scores["suggested_label"].fillna(-1).to_numpy(int))
-    validator = Validator(labels[1200:1400], Mistakes(maker.first, labels[:1200], 6))
-    trials = try_heads(maker, validator, points[1200:1400])
-    best = best_trial(trials, scores, validator)
-    ours, plain = (
-        (heads.logits(t.head, points[1400:]).argmax(1) == truth[1400:]).mean() for t in (best, trials["all"])
-    )
-    assert 1 - ours < (1 - plain) / 2 if noise else best.name == "all"
-
-
-@pytest.validated.parametrize("right", [0, 3, 8])
+@pytest.mark.parametrize("right", [0, 3, 8])
 def test_the_interval_of_equal_classes_is_scipys_wilson_interval(right):
     expected = binomtest(right, 8).proportion_ci(method="wilson")
     assert accuracy_interval(np.arange(8) < right, np.arange(8) % 2) == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_larger_budget_never_plans_less_and_given_settings_stand(tiny):
+    def timer(encoder):
+        return 0.2 if encoder.siglip_shape else 0.02 * (encoder.image_size / 112) ** 2
+
     options = Options(preset="small", device="cpu")
-    plan = default_plan(tiny, None, None, options)
-    speed = 40 * size_and_cost(plan.architecture(tiny, options), 2)[1]
-    plans = [fit_to_budget(tiny, plan, options, seconds, speed) for seconds in (20, 300, 3000)]
-    assert plan.pretrained and [one.epochs for one in plans] == sorted(one.epochs for one in plans)
-    assert (plans[0].epochs, plans[0].siglip, plans[0].image_size) == (0, False, 84)
-    assert "over the budget" in plans[0].note
-    assert (plans[2].epochs, plans[2].siglip, plans[2].image_size) == (10, True, 112)
-    fixed = fit_to_budget(tiny, plan, Options(preset="small", epochs=3, image_size=112), 20, speed)
+    plan = default_plan(tiny, None, None, None, None, options)
+    least, short, enough, long = (fit_to_budget(tiny, plan, options, limit, timer) for limit in (20, 150, 400, 9000))
+    assert (least.epochs, "siglip" in least.signals, least.image_size) == (0, False, 84)
+    assert 8 <= short.siglip_sample < 60 and expected_seconds(tiny, short, options, timer) <= 150
+    assert enough == plan and long == replace(plan, epochs=10)
+    given = Options(preset="small", epochs=3, image_size=112)
+    fixed = fit_to_budget(tiny, default_plan(tiny, None, None, None, None, given), given, 20, timer)
     assert (fixed.epochs, fixed.image_size) == (3, 112)
+    assert "over the budget" in describe_plan(fixed, fixed.architecture(tiny, given), 2, 1)
+
+
+def test_a_large_crawl_on_a_cpu_shows_siglip_a_sample(tiny, monkeypatch):
+    monkeypatch.setattr("webvision_nb.filter.pictures.MOST_PICTURES_ON_A_CPU", 300)
+    assert default_plan(tiny, None, None, None, None, Options(preset="small", device="cpu")).siglip_sample == 30
+
+
+def test_every_distinct_picture_is_measured_once_and_never_by_a_copy_of_itself(tiny, tmp_path):
+    crawl = load_crawl(tiny.training[["image", "label"]], tmp_path, root=tiny.root)
+    splits, groups = five_folds(crawl), crawl.manifest["group"].to_numpy()
+    assert (
+        sorted(np.concatenate([one.measured for one in splits])) == crawl.training.query("fault == ''").index.tolist()
+    )
+    assert all(not set(groups[one.fitted]) & set(groups[one.measured]) for one in splits)
+
+
+def test_cross_validation_finds_nothing_in_random_labels(tmp_path):
+    write_crawl(tmp_path / "data", ["a", "b", "c", "d"] * 20)
+    result = run_recipe(load_crawl(tmp_path / "data", tmp_path / "run"), image_size=28, signals="probe", device="cpu")
+    assert len(result.tested) == 80 and result.candidates["top1"].max() < 0.42
+
+
+def test_row_order_and_file_names_change_no_verdict(tiny, tmp_path):
+    table = tiny.training.query("fault == ''")[["file", "label", "title", "rank"]]
+    other = table.sample(frac=1, random_state=0).assign(file=[str(tmp_path / f"x{n}.png") for n in range(len(table))])
+    for source, target in zip(table["file"][other.index], other["file"], strict=True):
+        shutil.copy(source, target)
+    first, second = (
+        score_crawl(load_crawl(one, tmp_path / name), "tfidf,rank,probe,confusion,coarse", preset="demo").set_axis(
+            one.index
+        )
+        for name, one in (("a", table), ("b", other))
+    )
+    assert 0 < first["keep"].mean() < 1 and first["verdict"].equals(second["verdict"].sort_index())
+    assert np.allclose(first["score"], second["score"].sort_index(), atol=1e-3)
 
 
 SMALL = {"model": "resnet", "epochs": 4, "batch_size": 32, "signals": "tfidf,graph,probe", **QUICK}
@@ -98,15 +108,21 @@ def test_a_second_run_makes_nothing(finished):
     assert set((crawl.run.folder / "outputs").iterdir()) == before
 
 
-def test_a_pretrained_model_predicts_as_it_was_measured_and_in_onnx(tmp_path):
-    write_crawl(tmp_path / "data", ["cat", "dog"] * 20)
+def write_pets(folder):
+    write_crawl(folder, ["cat", "dog"] * 20, split=["train"] * 32 + ["val"] * 4 + ["test"] * 4)
+
+
+@pytest.mark.parametrize("fine_tuning_wins", [False, True])
+def test_a_pretrained_model_predicts_as_it_was_measured_and_in_onnx(fine_tuning_wins, tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.cpu.get_capabilities", dict)  # no bfloat16, so that the features agree closely
+    monkeypatch.setattr("webvision_nb.recipe.validation.interval", lambda *_: (-2, -1) if fine_tuning_wins else (-1, 1))
+    write_pets(tmp_path / "data")
     crawl = load_crawl(tmp_path / "data", tmp_path / "run")
     result = run_recipe(crawl, image_size=28, epochs=1, signals="probe", device="cpu")
-    assert any(result.candidates["candidate"].str.startswith("fine-tuned"))
+    assert result.candidates.set_index("candidate")["chosen"]["fine-tuned, cleaned"] == fine_tuning_wins
     classifier, files = load_classifier(tmp_path / "run"), crawl.manifest["file"].iloc[crawl.rows("test")].tolist()
-    tested = pd.read_parquet(next((tmp_path / "run/outputs").glob("recipe-*")) / "tested.parquet")
     for images in (files, map(Image.open, files)):
-        assert np.allclose(classifier.predict(images)["confidence"], tested["confidence"], atol=1e-4)
+        assert np.allclose(classifier.predict(images)["confidence"], result.tested["confidence"], atol=1e-4)
     classifier.export_onnx(tmp_path / "model.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == ["cat", "dog"]
@@ -117,12 +133,30 @@ def test_a_pretrained_model_predicts_as_it_was_measured_and_in_onnx(tmp_path):
 
 
 def test_the_peer_fine_tunes_only_on_the_rows_that_it_keeps(tmp_path):
-    write_crawl(tmp_path / "data", ["cat", "dog"] * 20)
-    crawl, options = load_crawl(tmp_path / "data", tmp_path / "run"), Options(image_size=28, epochs=1, device="cpu")
-    kept = crawl.rows("train")[:20]
-    assert len(fine_tuned_hits(crawl, default_plan(crawl, None, None, options), options, kept)) == 4
-    lessons = [pd.read_parquet(file)["row"].tolist() for file in tmp_path.glob("run/outputs/model-*/lesson.parquet")]
-    assert lessons == [kept.tolist()] * 2
+    write_pets(tmp_path / "data")
+    crawl, kept = load_crawl(tmp_path / "data", tmp_path / "run"), np.arange(32) < 20
+    encoders = choose_encoders(crawl, DINO, ["probe"], 28, CPU)
+    assert len(fine_tuned_hits(encoders, kept, 1, Options(device="cpu"))) == 4
+    lists = [pd.read_parquet(file)["row"].tolist() for file in tmp_path.glob("run/outputs/model-*/lesson.parquet")]
+    assert lists == [list(range(20))]
+
+
+def test_the_comparison_of_classifiers_scores_each_side_on_the_test_rows(finished):
+    crawl, result = finished
+    peers = Peers(replace(crawl, simulated=True), CPU)
+    table = compare_classifiers(peers, **{name: value for name, value in SMALL.items() if name != "device"})
+    table, test = table.set_index("method"), crawl.rows("test")
+    predicted = load_classifier(result.folder).predict(crawl.manifest["file"][test])["label"]
+    ours = balanced_accuracy_score(crawl.manifest["label"][test], predicted)
+    assert table["top1_class"]["webvision_nb"] == pytest.approx(ours)
+    assert np.allclose(table["gain"], ours - table["top1_class"])
+    vectors, rows = peers.vectors["own"], crawl.rows("train")
+    probes = (LogisticRegression(C=c, class_weight="balanced", max_iter=1000) for c in (1, 10, 100))
+    guesses = (probe.fit(vectors[rows], crawl.labels[rows]).predict(vectors[test]) for probe in probes)
+    assert table["top1_class"]["probe"] == pytest.approx(
+        max(balanced_accuracy_score(crawl.labels[test], g) for g in guesses)
+    )
+    assert table["top1_class"][["cleanlab, then a probe", "probe on the right rows"]].min() > 0.5
 
 
 def test_overrules_are_obeyed_by_training_and_export(finished, tiny_data, tmp_path):
@@ -151,7 +185,7 @@ def test_overrules_are_obeyed_by_training_and_export(finished, tiny_data, tmp_pa
     assert exported.fillna("").tolist() == [before["label"][doubted], "", "bag"]
 
 
-@pytest.validated.parametrize(
+@pytest.mark.parametrize(
     ("text", "problem"),
     [
         ("My review\n\nImage;Decision;New Label\nimg/1.png;Relabel;CAT\n;;\n", None),

@@ -42,7 +42,7 @@ def test_text_stays_text_and_decisions_come_back(reported, page, tmp_path):
     crawl, result = reported
     page.goto(result.report.as_uri())
     assert NASTY in page.inner_text("#classes") and "<b>gone</b>.png" in page.inner_text("#rejected")
-    assert "held out from the crawl" in page.inner_text("#facts") and page.title() == "Report on table"
+    assert "wrong labels make the model look worse" in page.inner_text("#facts") and page.title() == "Report on table"
     page.get_by_role("button", name="Duplicates").click()
     cards = page.locator(".card")
     assert "1 < 2 & $x$" in cards.first.inner_text()

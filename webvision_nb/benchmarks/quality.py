@@ -127,7 +127,7 @@ def compare_filters(peers: Peers) -> pd.DataFrame:
         table.append(_measured("MiniLM cosine alone", scores["text"].to_numpy(), None, labels, verdicts))
     return pd.DataFrame(table)
 
-# %% ../../nbs/12_benchmarks/4_quality.ipynb #64617cff
+# %% ../../nbs/12_benchmarks/4_quality.ipynb #62f0f1c6
 def fine_tuned_hits(encoders: Encoders, kept: Array, epochs: int, options: Options) -> Array:
     """Which test rows are right after the recipe's fine-tuning, on the rows in the mask `kept` as labelled."""
     crawl, rows, test = encoders.crawl, encoders.crawl.rows("train"), encoders.crawl.rows("test")
@@ -159,8 +159,9 @@ def compare_classifiers(peers: Peers, **options: Any) -> pd.DataFrame:
     if peers.zero_shot is not None:
         hits["zero-shot"] = peers.zero_shot[test].argmax(axis=1) == truth
     hits["cleanlab, then a probe"] = best_probe(lambda name: peers.cleanlab[name, 10][1])
-    chosen = Options(device=str(peers.device), **options)
-    if (plan := default_plan(crawl, None, None, None, None, chosen)).pretrained and plan.epochs:
+    if result.candidates["candidate"].str.startswith("fine-tuned").any():
+        chosen = Options(device=str(peers.device), seed=options.get("seed", 0), epochs=options.get("epochs"))
+        plan = default_plan(crawl, None, None, None, None, chosen)
         kept = peers.cleanlab["both", 10][1]
         hits["cleanlab, then fine-tuning"] = fine_tuned_hits(peers.encoders, kept, plan.epochs, chosen)
     if (right := read_gold(crawl).to_numpy() == "right").any():

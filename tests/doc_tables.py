@@ -1,0 +1,129 @@
+"""The docs' measured tables, made from docs/results. As a script, write them into the pages."""
+
+import re
+from pathlib import Path
+
+import pandas as pd
+from study_tables import TABLES as STUDY_TABLES
+
+ROOT = Path(__file__).resolve().parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def results(name):
+    table = pd.read_csv(ROOT / f"docs/results/{name}.csv")
+    assert table["hardware"].nunique() == 1, f"{name}.csv mixes machines. Delete it, and measure every row on one."
+    return table
+
+
+def by_method(name, cell, columns, where=lambda rows: True):
+    """A row for each data set, and a column for each method."""
+    lines = []
+    for data, rows in results(name).groupby("data", sort=False):
+        rows = rows.set_index("method")
+        if where(rows.loc["webvision_nb"]):
+            cells = {title: cell(rows.loc[method]) if method in rows.index else "" for method, title in columns.items()}
+            lines.append({"Data": f"`{data}`", **cells})
+    return pd.DataFrame(lines)
+
+
+def number(value, form):
+    return "" if pd.isna(value) else format(value, form).replace("-", "−")
+
+
+def accuracy(row):
+    return number(100 * row["top1_class"], ".1f")
+
+
+def accuracy_and_lead(row):
+    if row.name == "webvision_nb":
+        return f"**{accuracy(row)}**"
+    return f"{accuracy(row)} ({number(100 * row['low'], '+.1f')} to {number(100 * row['high'], '+.1f')})"
+
+
+def with_interval(measure):
+    def cell(row):
+        value, low, high = (number(row[measure + end], ".3f") for end in ("", "_low", "_high"))
+        return f"{value} ({low} to {high})" if value and row.name == "webvision_nb" else value
+
+    return cell
+
+
+OURS = {"webvision_nb": "webvision_nb"}
+CLASSIFIERS = OURS | {"zero-shot": "Zero-shot", "probe": "Best probe", "cleanlab, then a probe": "After cleanlab"}
+FILTERS = OURS | {"zero-shot": "Zero-shot", "cleanlab": "cleanlab"}
+
+
+def is_large(row):
+    return row["wrong"] > 0 and row["wrong"] + row["right"] > 1000
+
+
+def calibration():
+    rows = results("quality").query("method == 'webvision_nb' and wrong > 0 and wrong + right > 1000")
+    return pd.DataFrame([{"": "Mean gap", **{f"`{r.data}`": f"{r.calibration:.3f}" for r in rows.itertuples()}}])
+
+
+def counts(row):
+    lost = f"{row['lost']:.0f} of {row['right']:.0f} lost"
+    return f"{row['caught']:.0f} of {row['wrong']:.0f} caught, {lost}" if row["wrong"] else lost
+
+
+def speed():
+    rows = results("speed").dropna(subset="ratio").query("peer != 'our step alone'")
+    shown = {"Benchmark": rows["benchmark"], "Data": "`" + rows["data"] + "`", "Peer": rows["peer"]}
+    rates = {"Ours, a second": rows["ours_per_second"], "Peer's": rows["peer_per_second"], "Ratio": rows["ratio"]}
+    return pd.DataFrame(shown | {title: values.map("{:,.1f}".format) for title, values in rates.items()})
+
+
+def second_runs():
+    rows = results("speed").dropna(subset="seconds")
+    stages = (f"`{name.split()[-1]}`" for name in rows["benchmark"])
+    return pd.DataFrame([{"": "Seconds", **dict(zip(stages, rows["seconds"].map("{:.1f}".format), strict=True))}])
+
+
+def scale():
+    table = results("scale")
+    found = table.filter(regex="f1|recall").apply(
+        lambda row: ", ".join(f"{name.replace('_', ' ')} {value:.3f}" for name, value in row.dropna().items()), axis=1
+    )
+    shown = {"Step": "`" + table["step"] + "`", "Rows": table["rows"].map("{:,}".format)}
+    shown |= {"Classes": table["classes"].map("{:,}".format), "Seconds": table["seconds"].map("{:,.1f}".format)}
+    return pd.DataFrame(shown | {"GB": table["peak_gb"].map("{:.1f}".format), "Found": found})
+
+
+TABLES = STUDY_TABLES | {
+    "headline": lambda: by_method("recipe", accuracy, CLASSIFIERS),
+    "recipe": lambda: by_method(
+        "recipe", accuracy_and_lead, CLASSIFIERS | {"ours without cleaning": "Ours without cleaning"}
+    ),
+    "auroc": lambda: by_method(
+        "quality",
+        with_interval("auroc"),
+        FILTERS | {"MiniLM cosine alone": "MiniLM alone", "our best signal": "Our best signal"},
+        is_large,
+    ),
+    "f1": lambda: by_method("quality", with_interval("f1"), FILTERS, is_large),
+    "calibration": calibration,
+    "small": lambda: by_method("quality", counts, FILTERS, lambda row: 0 < row["wrong"] + row["right"] <= 1000),
+    "dropped": lambda: by_method(
+        "quality", lambda row: f"{row['dropped']:.1%}", FILTERS, lambda row: not row["wrong"] + row["right"]
+    ),
+    "speed": speed,
+    "second_runs": second_runs,
+    "scale": scale,
+}
+
+
+def filled(text):
+    def block(found):
+        table = TABLES[found[2]]()
+        lines = [list(table.columns), ["---"] * table.shape[1], *table.to_numpy().tolist()]
+        return found[1] + "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines) + found[3]
+
+    return BLOCK.sub(block, text)
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        page.write_text(filled(page.read_text()))
