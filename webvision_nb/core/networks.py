@@ -136,7 +136,7 @@ def gem(maps: Tensor, exponent: float) -> Tensor:
     peak = values.detach().amax((2, 3), keepdim=True)
     return ((values / peak).pow(exponent).mean((2, 3), keepdim=True).pow(1 / exponent) * peak).to(maps.dtype)
 
-# %% ../../nbs/core/networks.ipynb #4e28560e
+# %% ../../nbs/core/networks.ipynb #f91fdb88
 @dataclass(frozen=True)
 class Architecture:
     model: str
@@ -153,6 +153,7 @@ class Architecture:
     revision: str = ""  # of the pretrained weights
     siglip_shape: tuple[int, ...] = ()  # if the model is a SigLIP
     encoders: tuple["Architecture", ...] = ()  # if it is several side by side, with their names joined by +
+    three_stages: bool = False  # a ResNet for 32 px: no last stage, and a stem whose pooling keeps the resolution
 
 
 def read_architecture(saved: dict[str, Any]) -> Architecture:
@@ -202,7 +203,7 @@ class SideBySide(nn.Module):
         images = adapt(images, self.architecture, self.architecture.encoders[0])
         return self.encoders[0].forward_intermediates(images, *arguments, **options)
 
-# %% ../../nbs/core/networks.ipynb #b6c998e9
+# %% ../../nbs/core/networks.ipynb #916570cf
 def _backbone(architecture: Architecture, pretrained: bool) -> Any:
     name, size = architecture.model, architecture.image_size
     if architecture.encoders:
@@ -217,6 +218,9 @@ def _backbone(architecture: Architecture, pretrained: bool) -> Any:
         if not architecture.stem_pool:
             holder, pool = (backbone.features, "pool0") if name == "densenet" else (backbone, "maxpool")
             setattr(holder, pool, nn.Identity())
+        if architecture.three_stages:
+            backbone.maxpool, backbone.layer4 = nn.MaxPool2d(3, stride=1), nn.Identity()
+            backbone.num_features //= 2
         return backbone
     options: dict[str, Any] = {"img_size": size} if has_fixed_size(name) else {}
     if not pretrained:

@@ -2,11 +2,12 @@
 
 # %% auto #0
 __all__ = ['TRICKS', 'FAMILIES', 'ABLATION_SETTINGS', 'possible_tricks', 'AblationSettings', 'arm_schedule', 'initialise',
-           'Ablation']
+           'pixels_seen', 'Ablation']
 
-# %% ../../nbs/08_tricks/1_arms.ipynb #6f823ab0
-from collections.abc import Collection
+# %% ../../nbs/08_tricks/1_arms.ipynb #3a6ef182
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -45,7 +46,7 @@ def possible_tricks(family: str, device: torch.device) -> list[str]:
         lacking.append("precision")
     return [trick for trick in TRICKS if trick not in lacking]
 
-# %% ../../nbs/08_tricks/1_arms.ipynb #ea0e997a
+# %% ../../nbs/08_tricks/1_arms.ipynb #67e15201
 @dataclass(frozen=True)
 class AblationSettings:
     image_size: int
@@ -53,22 +54,25 @@ class AblationSettings:
     epochs: int
     batch_size: int  # of the baseline
     learning_rate: float
+    min_area: float  # of a training crop
+    jitter: float
+    crop_share: float  # of the short side, in the test crop
 
 
 ABLATION_SETTINGS = {
-    "demo": AblationSettings(32, 1500, 4, 16, 0.0125),
-    "small": AblationSettings(32, 10_000, 8, 32, 0.025),
-    "paper": AblationSettings(224, None, 120, 256, 0.1),
+    "demo": AblationSettings(32, 1500, 4, 16, 0.025, 0.7, 0.1, 0.94),
+    "small": AblationSettings(32, None, 10, 64, 0.1, 0.7, 0.1, 0.94),
+    "paper": AblationSettings(224, None, 120, 256, 0.1, 0.08, 0.4, 0.875),
 }
 
-# %% ../../nbs/08_tricks/1_arms.ipynb #c3a20b67
-def arm_schedule(tricks: Collection[str], size: AblationSettings, longer: bool = False) -> Schedule:
+# %% ../../nbs/08_tricks/1_arms.ipynb #13a196cf
+def arm_schedule(tricks: Collection[str], settings: AblationSettings, longer: bool = False) -> Schedule:
     factor = 4 if "scaling" in tricks else 1
-    epochs = round(size.epochs * 200 / 120) if longer and "mixup" in tricks else size.epochs
+    epochs = round(settings.epochs * 200 / 120) if longer and "mixup" in tricks else settings.epochs
     return Schedule(
         epochs,
-        size.batch_size * factor,
-        size.learning_rate * factor,
+        settings.batch_size * factor,
+        settings.learning_rate * factor,
         # Five epochs of 120 would be a handful of steps in a short run.
         warmup=(5 / epochs if epochs >= 50 else 0.1) if "warmup" in tricks else 0.0,
         decay="cosine" if "cosine" in tricks else "step",
@@ -91,7 +95,15 @@ def initialise(network: nn.Module, zero_gamma: bool) -> None:
         if zero_gamma and hasattr(module, "zero_init_last"):
             module.zero_init_last()  # type: ignore[operator]
 
-# %% ../../nbs/08_tricks/1_arms.ipynb #e759350d
+# %% ../../nbs/08_tricks/1_arms.ipynb #15c2a724
+def pixels_seen(network: Network) -> int:
+    """How many pixels the output depends on. Batch statistics would link them all, so none are used."""
+    side = network.architecture.image_size
+    images = torch.randn(16, 3, side, side, requires_grad=True)
+    [gradient] = torch.autograd.grad(network.eval()(images).square().sum(), images)
+    return int(gradient.ne(0).any(0).any(0).sum())
+
+# %% ../../nbs/08_tricks/1_arms.ipynb #8d7a8c05
 @dataclass(frozen=True)
 class Ablation:
     crawl: Crawl
@@ -104,7 +116,7 @@ class Ablation:
         return pick_preset(self.crawl, self.options.preset)
 
     @property
-    def size(self) -> AblationSettings:
+    def settings(self) -> AblationSettings:
         given = {name: vars(self.options)[name] for name in ("image_size", "epochs", "batch_size", "learning_rate")}
         changes = {
             name: value for name, value in (given | {"train_rows": self.train_rows}).items() if value is not None
@@ -114,25 +126,35 @@ class Ablation:
     def architecture(self, tricks: Collection[str], teacher: bool = False) -> Architecture:
         tweaks = "".join(letter for letter in "bcd" if letter in tricks)
         model = "resnet_deep_bcd" if teacher else f"resnet_{tweaks}" if tweaks else FAMILIES[self.family]
-        size = self.size.image_size
+        size = self.settings.image_size
         if self.family == "inception" and not self.options.image_size:
             size = 299 if self.preset == "paper" else 75
-        return Architecture(model, "paper" if self.preset == "paper" else "demo", size)
+        scale, tiny = "paper" if self.preset == "paper" else "demo", size <= 64 and model.startswith("resnet")
+        return Architecture(model, scale, size, self.settings.crop_share, three_stages=tiny)
+
+    def describe(self, tricks: Sequence[str]) -> dict[str, Any]:
+        """What the rows of one table have in common."""
+        about = {"preset": self.preset, "model": self.family, "tricks": "+".join(tricks), **asdict(self.settings)}
+        rows = int(sample_rows(self.crawl, self.settings.train_rows).sum())
+        size = self.architecture([]).image_size
+        return about | {"image_size": size, "train_rows": rows, "accumulate": self.options.accumulate}
 
     def train(self, tricks: Collection[str], seed: int, name: str, as_teacher: bool = False) -> Model:
         crawl, paper, architecture = self.crawl, self.preset == "paper", self.architecture(tricks, as_teacher)
-        schedule = replace(arm_schedule(tricks, self.size, paper), seed=seed, accumulate=self.options.accumulate)
+        schedule = replace(arm_schedule(tricks, self.settings, paper), seed=seed, accumulate=self.options.accumulate)
         if as_teacher and not paper:
             schedule = replace(schedule, epochs=3 * schedule.epochs)
-        training_set = choose_training_set(crawl, sample_rows(crawl, self.size.train_rows))
+        training_set = choose_training_set(crawl, sample_rows(crawl, self.settings.train_rows))
+        jitter = self.settings.jitter
+        augmentation = {"min_area": self.settings.min_area, "jitter": jitter, "lighting": jitter / 4}
 
         def setup(device: torch.device) -> Setup:
             network = Network(architecture, len(crawl.classes))
             initialise(network, "gamma" in tricks)
-            return image_setup(crawl, network, training_set.rows, device, min_area=0.08, jitter=0.4, lighting=0.1)
+            return image_setup(crawl, network, training_set.rows, device, **augmentation)
 
         about = {"phase": 1, "preset": self.preset, "pretrained": False, "tricks": sorted(tricks)}
-        about |= {"network": asdict(architecture), "backbone_schedule": asdict(schedule)}
+        about |= {"network": asdict(architecture), "backbone_schedule": asdict(schedule), "augmentation": augmentation}
         options = replace(
             self.options, name=None, seed=seed, publish=False, force=self.options.force and not as_teacher
         )

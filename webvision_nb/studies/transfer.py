@@ -4,9 +4,10 @@
 __all__ = ['BACKBONES', 'TASK_SETTINGS', 'Backbone', 'find_backbone', 'TaskSettings', 'transfer', 'run_transfer',
            'transfer_verdict']
 
-# %% ../../nbs/09_transfer.ipynb #949c023e
+# %% ../../nbs/09_transfer.ipynb #50f9218f
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import pandas as pd
 import torch
 from safetensors.torch import save_file
 from scipy.stats import spearmanr
+from torch import nn
 
 from ..core.crawl import Crawl
 from ..core.device import pick_device
@@ -25,13 +27,13 @@ from ..core.presets import Options, pick_preset, read_options
 from ..core.published import find_model
 from ..core.sampling import Sampler
 from ..core.store import read_json, write_json
-from ..core.study import record
+from ..core.study import ResultsFile, record
 from .arms import TRICKS, Ablation, possible_tricks
 from .scenes import read_ade, read_voc, simulate_scenes
 from .tasks import Detection, Segmentation, Task
 from .tricks import ablation_arms
 
-# %% ../../nbs/09_transfer.ipynb #a6f2fa75
+# %% ../../nbs/09_transfer.ipynb #0b24f632
 BACKBONES = ("random", "baseline", "d", "cosine", "smoothing", "distillation", "mixup", "imagenet")
 
 
@@ -43,19 +45,24 @@ class Backbone:
 
     def network(self) -> Network:
         if self.model:
-            return self.model.network(torch.device("cpu"))
-        return Network(self.architecture, 0, pretrained=self.name == "imagenet")
+            network = self.model.network(torch.device("cpu"))
+        else:
+            network = Network(self.architecture, 0, pretrained=self.name == "imagenet")
+        if self.architecture.three_stages:
+            network.backbone.maxpool, network.backbone.layer4 = nn.MaxPool2d(3, 2, 1), nn.MaxPool2d(3, 2, 1)
+        return network
 
 
-def find_backbone(crawl: Crawl, name: str, options: Options) -> Backbone:
-    study = Ablation(crawl, "resnet", None, Options(preset=options.preset, seed=options.seed, device=options.device))
+def find_backbone(study: Ablation, name: str, published: bool = True) -> Backbone:
+    """With `published` off, an arm is that of the study's own settings, whatever `08_tricks` last left."""
+    crawl, options = study.crawl, study.options
     if name == "random":
         return Backbone(name, study.architecture("bcd"))
     if name == "imagenet":
         return Backbone(name, Architecture("resnet50" if study.preset == "paper" else "resnet18", "paper", 224))
     if name in ("baseline", *TRICKS):
         folder = crawl.run.folder / "tricks" / name
-        model = Model(folder) if folder.exists() else None
+        model = Model(folder) if published and folder.exists() else None
         if not model or model.config["crawl"] != crawl.key or model.config["preset"] != study.preset:
             arms = ablation_arms(possible_tricks("resnet", pick_device(options.device)))
             model = study.train(arms[choose(name, arms, "arm on this device")], options.seed, name)
@@ -63,7 +70,7 @@ def find_backbone(crawl: Crawl, name: str, options: Options) -> Backbone:
         model = find_model(crawl, name)
     return Backbone(name, model.architecture, model)
 
-# %% ../../nbs/09_transfer.ipynb #948b5a34
+# %% ../../nbs/09_transfer.ipynb #24b770b0
 @dataclass(frozen=True)
 class TaskSettings:
     image_size: int
@@ -94,12 +101,14 @@ def transfer(crawl: Crawl, backbone: Backbone, task: Any, schedule: Schedule, fo
     method = [transfer, Backbone, type(task)]
     return read_json(crawl.run.output("transfer", settings | about, method, build, force=force) / "metrics.json")
 
-
+# %% ../../nbs/09_transfer.ipynb #97e889a1
 def run_transfer(
     crawl: Crawl,
     boxes: str | Path | None = None,
     masks: str | Path | None = None,
     backbones: str | Iterable[str] | None = None,
+    *,
+    results: str | Path | None = None,
     **options: Any,
 ) -> pd.DataFrame:
     """A row for each backbone, also saved as `transfer.csv`."""
@@ -111,30 +120,44 @@ def run_transfer(
         simulated = crawl.run.output("scenes", {}, simulate_scenes, simulate_scenes)
         boxes, masks = simulated / "voc", simulated / "ade"
     given = {name: vars(chosen)[name] for name in ("image_size", "epochs", "batch_size", "learning_rate")}
+    study = Ablation(crawl, "resnet", None, Options(preset=chosen.preset, seed=chosen.seed, device=chosen.device))
+    described = study.describe(possible_tricks("resnet", device)) | {"seed": chosen.seed}
     tasks: list[tuple[Task, Schedule]] = []
     for kind, read, root in ((Detection, read_voc, boxes), (Segmentation, read_ade, masks)):
         if root:
-            size = replace(TASK_SETTINGS[preset][kind], **{name: value for name, value in given.items() if value})
-            pace = (size.epochs, size.batch_size, size.learning_rate)
-            schedule = Schedule(*pace, warmup=0.1, weight_decay=0.01, optimiser="adamw", seed=chosen.seed)
-            tasks.append((kind(read(Path(root).expanduser()), size.image_size, size.width, device), schedule))
+            settings = replace(TASK_SETTINGS[preset][kind], **{name: value for name, value in given.items() if value})
+            usual: Any = {"warmup": 0.1, "weight_decay": 0.01, "optimiser": "adamw", "seed": chosen.seed}
+            schedule = Schedule(settings.epochs, settings.batch_size, settings.learning_rate, **usual)
+            scenes = read(Path(root).expanduser())
+            tasks.append((kind(scenes, settings.image_size, settings.width, device), schedule))
+            about = {"data": scenes.key, **asdict(settings)}
+            described |= {f"{kind.__name__.lower()}_{name}": value for name, value in about.items()}
     names = as_list(backbones) or (["random", "baseline", "cosine"] if preset == "demo" else BACKBONES)
-    rows = []
-    for backbone in [find_backbone(crawl, name, chosen) for name in names]:
-        row = {"backbone": backbone.name, "network": backbone.architecture.model}
-        rows.append(row | {"top1": backbone.model.metrics["top1"] if backbone.model else None})
+    for name in names:
+        if name not in ("random", "imagenet", "baseline", *TRICKS):
+            find_model(crawl, name)
+            require(not results, f"results takes arms of 08_tricks, random and imagenet. {name} may differ next time.")
+    finished = ResultsFile(results, crawl, described, device, chosen.force)
+
+    def measure(name: str) -> list[dict[str, Any]]:
+        backbone = find_backbone(study, name, published=not results)
+        row: dict[str, Any] = {"network": backbone.architecture.model}
+        row["top1"] = backbone.model.metrics["top1"] if backbone.model else float("nan")
         for task, schedule in tasks:
-            rows[-1] |= transfer(crawl, backbone, task, schedule, chosen.force)
-    record(crawl.run, "transfer", table := pd.DataFrame(rows))
+            row |= transfer(crawl, backbone, task, schedule, chosen.force)
+        return [row]
+
+    rows = [finished.rows({"backbone": name}, partial(measure, name)) for name in names]
+    record(crawl.run, "transfer", table := pd.concat(rows, ignore_index=True))
     return table
 
-# %% ../../nbs/09_transfer.ipynb #5006f291
+# %% ../../nbs/09_transfer.ipynb #a8228f4f
 def transfer_verdict(table: pd.DataFrame) -> str:
     trained, lines = table.dropna(subset="top1"), []
     for column in [name for name in ("map", "miou") if name in table]:
-        answer = "not tested, with so few backbones"
+        answer = "inconclusive, with so few backbones"
         if len(trained) >= 5:
             rho, chance = spearmanr(trained["top1"], trained[column])
-            answer = f"{('yes' if rho > 0 else 'no') if chance < 0.01 else 'not tested'} (rank correlation {rho:.2f})"
+            answer = f"{('yes' if rho > 0 else 'no') if chance < 0.01 else 'inconclusive'} (rank correlation {rho:.2f})"
         lines.append(f"Does {column} rise with top-1? {answer[0].upper()}{answer[1:]}.")
     return "\n".join(lines)
