@@ -3,13 +3,14 @@
 # %% auto #0
 __all__ = ['mislabel', 'planted', 'WithAuxiliaryHead', 'Experiment']
 
-# %% ../../nbs/10_clam/1_mislabel.ipynb #556d2f17
+# %% ../../nbs/10_clam/1_mislabel.ipynb #b31777a6
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import torch
+import torch.nn.functional as F
 from timm.models.inception_v3 import InceptionAux
 from torch import Tensor, nn
 
@@ -50,12 +51,12 @@ class WithAuxiliaryHead(nn.Module):
         features = self.backbone.forward_head(self.backbone.forward_postaux(middle))
         return self.classifier(features), self.auxiliary(middle)
 
-# %% ../../nbs/10_clam/1_mislabel.ipynb #05aeba47
+# %% ../../nbs/10_clam/1_mislabel.ipynb #50103cd5
 @dataclass(frozen=True)
 class Experiment:
     crawl: Crawl
     rows: Array
-    checked: Array  # the validation rows
+    validation_rows: Array
     architecture: Architecture
     pretrained: bool
     device: torch.device
@@ -67,7 +68,7 @@ class Experiment:
             print(f"Training {title}, seed {schedule.seed}.")
             write_csv(self._train(labels, schedule, folder / "checkpoint.pt"), folder / "history.csv")
 
-        settings = {"crawl": self.crawl.key, "labels": digest(self.rows, self.checked, labels)}
+        settings = {"crawl": self.crawl.key, "labels": digest(self.rows, self.validation_rows, labels)}
         about = {"network": asdict(self.architecture), "pretrained": self.pretrained, "schedule": asdict(schedule)}
         folder = self.crawl.run.output("clam", settings | about, Experiment, build, notes={"arm": title}, force=force)
         return pd.read_csv(folder / "history.csv")
@@ -78,12 +79,14 @@ class Experiment:
         network = Network(shape, classes, self.pretrained).place(device)
         auxiliary = shape.model == "inception_v3" and shape.image_size >= 299
         learner = WithAuxiliaryHead(network, classes).to(device) if auxiliary else network
-        crops = [batch.clone() for batch in view_batches(crawl.sources(self.checked), view_of(shape), device)]
+        crops = [batch.clone() for batch in view_batches(crawl.sources(self.validation_rows), view_of(shape), device)]
 
         @torch.inference_mode()
         def validate(_: int) -> dict[str, float]:
-            guesses = torch.cat([network.classifier(crop_features(network, batch)[:, 0]).argmax(1) for batch in crops])
-            return {"validation": float(np.mean(guesses.cpu().numpy() == crawl.labels[self.checked]))}
+            logits = torch.cat([network.classifier(crop_features(network, batch)[:, 0]) for batch in crops]).cpu()
+            truth = torch.tensor(crawl.labels[self.validation_rows], dtype=torch.int64)
+            accuracy = (logits.argmax(1) == truth).double().mean().item()
+            return {"validation": accuracy, "validation_loss": F.cross_entropy(logits, truth).item()}
 
         unchanged = Augmentation(shape.image_size, 1.0, 0.0, 0.0, shape.mean, shape.std, flip=0.0)
         sizes = crawl.manifest[["width", "height"]].to_numpy()[self.rows]
