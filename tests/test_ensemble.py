@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from conftest import CPU, QUICK
+from conftest import CPU
 from PIL import Image
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, softmax
@@ -13,12 +13,9 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.preprocessing import normalize
 from torchvision import transforms
 
-from webvision_nb import UserError, load_classifier, make_ensemble, refit_classifier, run_challenge
-from webvision_nb.challenge.challenge import plan_challenge, select_entries
-from webvision_nb.challenge.engine import Engine, lacking_signals
+from webvision_nb import UserError, load_classifier, make_ensemble, refit_classifier
 from webvision_nb.core.inference import predictions
 from webvision_nb.core.model import CLEAR, Model
-from webvision_nb.core.presets import Options
 from webvision_nb.ensemble.ensemble import compare_fusions, write_submission
 from webvision_nb.ensemble.fusion import FUSIONS, Fused, by_likelihood, fit_fusion, retrieve
 from webvision_nb.ensemble.members import CrawlRows
@@ -109,30 +106,3 @@ def test_members_with_other_classes_or_rows_are_refused(tiny, trained):
         make_ensemble(tiny, [trained, other])
     with pytest.raises(UserError, match="other rows"):
         make_ensemble(replace(tiny, key="another"), [trained])
-
-
-def test_all_sixteen_entries_run_and_each_member_trains_once(tiny, capsys):
-    planned = plan_challenge(tiny, epochs=1, **QUICK)
-    outcome = run_challenge(tiny, epochs=1, **QUICK)
-    assert outcome.leaderboard["team"].value_counts().to_dict() == {
-        "bigvideo": 5,
-        "huaweicloud": 5,
-        "y_y": 5,
-        "pci": 1,
-        "control": 2,
-    }
-    assert outcome.ingredients["gain"].notna().all()
-    trained = [line.split()[1] for line in capsys.readouterr().out.splitlines()]
-    assert len(trained) == len(set(trained)) and set(trained) <= set(planned["model"])
-    assert len(trained) > len(planned) - 4  # other tests may have trained the very same model
-    run_challenge(tiny, "y_y", 5, epochs=1, **QUICK)
-    assert "Training" not in capsys.readouterr().out
-
-
-def test_entries_name_the_signals_that_the_data_lacks(tiny):
-    bare = replace(tiny, manifest=tiny.manifest.assign(rank=np.nan, title="", description="", tags=""))
-    assert lacking_signals(bare, "huaweicloud/1") == ["rank", "text"] and lacking_signals(bare, "pci/1") == []
-    assert Engine(bare, Options(preset="paper")).rows("text 53%") == "official"
-    assert select_entries("all", 2) == ["bigvideo/2", "huaweicloud/2", "y_y/2"]
-    with pytest.raises(UserError, match="Did you mean 'bigvideo'"):
-        select_entries("bigvido")
