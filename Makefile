@@ -44,3 +44,26 @@ notebooks: export
 
 lab: install
 	$(BIN)/jupyter lab nbs
+
+# The studies on real data (docs/studies.md). Each finished arm goes into its table under RESULTS and is not run
+# again, so `make studies` can be stopped, and carried on here or elsewhere. The most telling comparisons come first.
+.PHONY: studies study-tricks-first study-clam-first study-challenge study-tricks study-noisy study-clam study-transfer
+RESULTS ?= docs/results
+study = $(BIN)/papermill nbs/$(1).ipynb out.ipynb --log-output --no-progress-bar \
+	-p data $(or $(DATA),$(error Set DATA to the folder of data sets))/$(2) -p results $(RESULTS)/$(3).csv
+studies: study-tricks-first study-clam-first study-challenge study-tricks study-noisy study-clam study-transfer
+
+study-tricks-first: install
+	$(call study,08_tricks,cifar10,tricks_cifar10) -p arms baseline,warmup,gamma,c,d,cosine
+study-tricks: install
+	$(call study,08_tricks,cifar10,tricks_cifar10)
+study-noisy: install
+	$(call study,08_tricks,cifar10n_worst,tricks_cifar10n_worst) -p arms baseline,cosine,smoothing,distillation,mixup
+study-transfer: install
+	$(call study,09_transfer,cifar10,transfer_bccd_camvid) -p boxes $(DATA)/bccd -p masks $(DATA)/camvid
+study-clam-first: install
+	$(call study,10_clam,cifar10,clam_cifar10) -p rates 0.17
+study-clam: install
+	$(call study,10_clam,cifar10,clam_cifar10) -p human $(DATA)/cifar10n_random1
+study-challenge: install
+	$(call study,07_challenge,flickr10,flickr10_challenge) -p team all -p preset demo -p epochs 12 -p seeds 3

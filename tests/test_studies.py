@@ -12,19 +12,22 @@ import torch.nn.functional as F
 from conftest import CPU, QUICK
 from PIL import Image
 from sklearn.metrics import jaccard_score
+from study_tables import TABLES
 from torchvision.ops import box_iou
 
 from webvision_nb import UserError, load_crawl, run_clam, run_transfer, run_tricks
 from webvision_nb.core.loop import Schedule, distillation_loss, fit, make_optimiser, rate_factor
 from webvision_nb.core.networks import Architecture, Network, size_and_cost
+from webvision_nb.core.presets import Options
 from webvision_nb.core.sampling import Sampler, Targets
-from webvision_nb.core.study import seed_gain, stored_results
-from webvision_nb.studies.arms import ABLATION_SETTINGS, TRICKS, arm_schedule, initialise
-from webvision_nb.studies.clam import clam_verdict, human_labels
+from webvision_nb.core.study import ResultsFile, seed_gain, verdict
+from webvision_nb.studies.arms import ABLATION_SETTINGS, TRICKS, Ablation, arm_schedule, initialise, pixels_seen
+from webvision_nb.studies.clam import clam_claims, human_labels, noise_name
 from webvision_nb.studies.mislabel import WithAuxiliaryHead, planted
 from webvision_nb.studies.scenes import read_ade, read_voc, simulate_scenes
 from webvision_nb.studies.task_networks import Pyramid, pixel_scores, voc_map
 from webvision_nb.studies.tasks import Detection, Segmentation
+from webvision_nb.studies.transfer import find_backbone
 from webvision_nb.studies.tricks import ablation_arms, summarise_tricks
 
 
@@ -56,6 +59,20 @@ def test_the_baseline_has_no_trick_and_each_switch_changes_one_thing():
         )
     rates = [rate_factor(epoch, 120, 0, "step") for epoch in (0, 29, 30, 59, 60, 90, 119)]
     assert rates == pytest.approx([1, 1, 0.1, 0.1, 0.01, 0.001, 0.001])
+
+
+@pytest.mark.parametrize("preset", ["demo", "small"])
+def test_every_arm_starts_out_seeing_every_pixel(tiny, preset):
+    study, arms = Ablation(tiny, "resnet", None, Options(preset=preset)), ablation_arms(list(TRICKS), True)
+    torch.manual_seed(0)
+    for architecture in {study.architecture(tricks) for tricks in arms.values()} | {study.architecture("", True)}:
+        network = Network(architecture, 10)
+        for zero_gamma in (False, True):
+            initialise(network, zero_gamma)
+            assert pixels_seen(network) == 32 * 32, architecture
+    blind = Network(replace(study.architecture("bc"), three_stages=False), 10)
+    initialise(blind, zero_gamma=True)
+    assert pixels_seen(blind) < 100
 
 
 def test_distillation_has_the_gradient_of_hintons_loss():
@@ -107,10 +124,45 @@ def test_an_ablation_resumes_arm_by_arm_and_does_not_become_the_runs_model(tiny_
     assert trained == ["teacher", "distillation", "without-cosine"]
     top1, gains = runs.set_index("arm")["top1"], summarise_tricks(runs).set_index("arm")
     assert gains["gain"]["without cosine decay"] == pytest.approx(top1["distillation"] - top1["without-cosine"])
-    assert set(gains["verdict"].dropna()) == {"not tested"}
+    assert set(gains.dropna(subset="gain")["verdict"]) == {"inconclusive"}
     assert not (tmp_path / "latest.json").exists()
     with pytest.raises(UserError, match="needs model=resnet"):
         run_tricks(crawl, "mobilenet", "gamma", **settings)
+
+
+def test_an_ablation_carries_on_from_its_table_with_no_run_folder(tiny_data, tmp_path, capsys):
+    def run(folder, arms):
+        settings = {"results": tmp_path / "tricks.csv", "epochs": 1, "train_rows": 64, **QUICK}
+        runs = run_tricks(load_crawl(tiny_data, tmp_path / folder), tricks="cosine,distillation", arms=arms, **settings)
+        return runs, [line.split()[1] for line in capsys.readouterr().out.splitlines()]
+
+    first, trained = run("first", "baseline,distillation")
+    assert trained == ["baseline", "teacher", "distillation"] and (first["processor_seconds"] > 0).all()
+    gains = summarise_tricks(first).set_index("arm")["gain"]
+    assert np.isnan(gains["+ distillation"]) and not np.isnan(gains["all up to distillation"])
+    second, trained = run("second", None)
+    assert trained == ["cosine"] and second["arm"].tolist() == ["baseline", "cosine", "teacher", "distillation"]
+    assert second["top1"][[0, 2, 3]].tolist() == pytest.approx(first["top1"].tolist(), abs=1e-5)
+    assert len(pd.read_csv(tmp_path / "tricks.csv")) == 4
+
+
+def test_a_table_of_results_keeps_to_one_set_of_settings(tiny, tmp_path):
+    path, key = tmp_path / "results.csv", {"arm": "a", "seed": 0}
+
+    def value(measured, crawl=tiny, epochs=1, force=False):
+        return ResultsFile(path, crawl, {"epochs": epochs}, CPU, force).rows(key, lambda: [{"x": measured}])["x"].item()
+
+    assert [value(1), value(2), value(3, force=True), value(4)] == [1, 1, 3, 3]
+    assert value(5, replace(tiny, manifest=tiny.manifest[::-1])) == 3
+    with pytest.raises(UserError, match="epochs=1, epochs=2"):
+        value(6, epochs=2, force=True)
+    with pytest.raises(UserError, match="data="):
+        value(7, replace(tiny, manifest=tiny.manifest.assign(label=tiny.manifest["label"].replace("bag", "boot"))))
+    for foreign in ("", "image,label\na.png,bag\n"):
+        path.write_text(foreign)
+        with pytest.raises(UserError, match="not a study's table"):
+            value(8)
+        assert path.read_text() == foreign
 
 
 @pytest.mark.parametrize(("family", "network"), [("inception", "inception_v3"), ("mobilenet", "mobilenetv1_100")])
@@ -127,6 +179,11 @@ def test_the_interval_over_seeds_is_welchs():
     # Equal spreads of 1 over three seeds give 4 degrees of freedom, whose 97.5% point is 2.776.
     found = seed_gain([4, 5, 6], [1, 2, 3])
     assert found["high"] - 3 == 3 - found["low"] == pytest.approx(2.776 * math.sqrt(2 / 3), abs=1e-3)
+
+
+def test_an_interval_that_holds_zero_is_inconclusive():
+    intervals = [(0.01, 0.2), (-0.2, -0.01), (-0.01, 0.3), (-0.001, 0.001), (np.nan, np.nan)]
+    assert [verdict(*pair) for pair in intervals] == ["helps", "hurts", *["inconclusive"] * 3]
 
 
 def voc07(truths, detections):
@@ -174,6 +231,12 @@ def test_any_backbone_gives_a_pyramid(name):
     assert any(parameter.grad is not None for parameter in pyramid.body.parameters())
 
 
+def test_a_three_stage_backbone_gets_the_usual_strides(tiny):
+    backbone = find_backbone(Ablation(tiny, "resnet", None, Options(preset="small")), "random")
+    maps = Pyramid(backbone.network(), 8)(torch.rand(1, 3, 192, 192)).values()
+    assert backbone.architecture.three_stages and [192 // one.shape[2] for one in maps] == [8, 16, 32]
+
+
 @pytest.fixture
 def scenes(tmp_path):
     simulate_scenes(tmp_path, 12)
@@ -210,6 +273,17 @@ def test_a_trained_model_transfers(tiny, trained, scenes):
     assert row["miou"] > 0.25  # calling every pixel background gives under 0.2
 
 
+def test_a_stored_backbone_is_not_trained_again(tiny, tiny_data, trained, scenes, capsys):
+    settings = {"masks": scenes / "ade", "results": scenes / "transfer.csv", "epochs": 1, **QUICK}
+    first = run_transfer(tiny, backbones="baseline", **settings)
+    capsys.readouterr()
+    second = run_transfer(load_crawl(tiny_data, scenes / "run"), backbones="baseline,random", **settings)
+    assert capsys.readouterr().out == "Segmentation on the backbone random.\n"
+    assert second["miou"][0] == pytest.approx(first["miou"][0], abs=1e-5)
+    with pytest.raises(UserError, match="base may differ"):
+        run_transfer(tiny, backbones="base", **settings)
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_exactly_the_share_is_mislabelled(seed):
     rng = np.random.default_rng(seed)
@@ -241,9 +315,62 @@ def test_peoples_labels_are_matched_by_picture(tiny, tiny_data, tmp_path):
     assert (runs["train_given"] == runs["train_true"])[[0, 2]].all()
 
 
-def test_verdicts_follow_the_figures():
-    runs = stored_results("clam_cifar10")
-    assert "raise validation accuracy: does not hold" not in clam_verdict(runs)
-    runs.loc[runs["mode"] == "fresh", "validation"] += 0.5
-    assert "raise validation accuracy: does not hold" in clam_verdict(runs)
-    assert all("not tested" in line for line in clam_verdict(runs[runs["seed"] == 0]).splitlines())
+def test_clam_carries_on_from_its_table(tiny, tiny_data, tmp_path, capsys):
+    settings = {"results": tmp_path / "clam.csv", "epochs": 2, "train_rows": 64, **QUICK}
+    first = run_clam(tiny, [0.5], **settings)
+    capsys.readouterr()
+    second = run_clam(load_crawl(tiny_data, tmp_path / "run"), [0.5], seeds=2, **settings)
+    assert [line[-7:] for line in capsys.readouterr().out.splitlines()] == ["seed 1."] * 4
+    assert np.allclose(second.query("seed == 0")["validation_loss"], first["validation_loss"], atol=1e-5)
+    # Four steps leave the network near chance, where the loss is ln K.
+    assert first["validation_loss"].to_numpy() == pytest.approx(math.log(len(tiny.classes)), abs=0.3)
+
+
+def clam_runs(train_true, validation, validation_loss):
+    """Three seeds without noise, and three with fixed noise that end on these figures."""
+    rows = []
+    for mode, rate, figures in (
+        ("none", 0.0, (0.93, 0.6, 1.5)),
+        ("fixed", 0.4, (train_true, validation, validation_loss)),
+    ):
+        for seed, epoch in np.ndindex(3, 10):
+            row = {"arm": noise_name(mode, rate), "mode": mode, "rate": rate, "seed": seed, "epoch": epoch + 1}
+            names, luck = ("train_true", "validation", "validation_loss"), seed / 100
+            row |= {name: figure + luck for name, figure in zip(names, figures, strict=True)}
+            rows.append(row | {"train_given": 0.9 + luck, "loss": 0.1, "rows": 5000})
+    return pd.DataFrame(rows)
+
+
+@pytest.mark.parametrize(
+    ("figures", "verdicts"),
+    [
+        ((0.56, 0.41, 2.5), ["holds", "holds"]),  # errors learnt by heart, which narrows the gap on the true labels
+        ((0.85, 0.70, 1.0), ["does not hold", "does not hold"]),
+        ((0.85, 0.60, 1.0), ["inconclusive", "does not hold"]),
+        ((0.85, 0.50, 1.0), ["holds", "holds"]),
+        ((0.70, 0.60, 1.5), ["inconclusive", "inconclusive"]),
+    ],
+)
+def test_over_fitting_is_read_from_validation_loss_and_accuracy(figures, verdicts):
+    runs = clam_runs(*figures)
+    assert clam_claims(runs)["verdict"].tolist() == ["inconclusive", *verdicts]
+    assert set(clam_claims(runs[runs["seed"] == 0])["verdict"]) == {"inconclusive"}
+
+
+def test_the_first_two_claims_follow_the_curves():
+    runs = clam_runs(0.9, 0.6, 1.5).replace({"arm": {"fixed 40%": "fixed 5%"}, "rate": {0.4: 0.05}})
+    for sign, expected in ((1, "holds"), (-1, "does not hold")):
+        changed = runs.assign(
+            validation=runs["validation"] - sign * runs["epoch"] / 50,
+            train_given=runs["train_given"] + sign * runs["rate"],
+        )
+        assert clam_claims(changed)["verdict"].tolist()[:2] == [expected] * 2
+
+
+@pytest.mark.parametrize("rows", [0, 10, 40])
+def test_the_pages_tables_take_any_number_of_finished_arms(rows, monkeypatch):
+    runs = clam_runs(0.56, 0.41, 2.5).assign(hardware="a CPU")[:rows]
+    monkeypatch.setattr("study_tables.stored_results", lambda name: runs if "clam" in name else pd.DataFrame())
+    tables = {name: make() for name, make in TABLES.items()}
+    assert all(len(table) and table.map(type).eq(str).all(axis=None) for table in tables.values())
+    assert ("fixed 40%" in tables["clam"].to_numpy()) == (rows == 40)
