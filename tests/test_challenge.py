@@ -44,7 +44,7 @@ def test_all_sixteen_entries_run_and_each_member_trains_once(tiny, capsys):
 def test_entries_name_the_signals_that_the_data_lacks(tiny):
     bare = replace(tiny, manifest=tiny.manifest.assign(rank=np.nan, title="", description="", tags=""))
     assert lacking_signals(bare, "huaweicloud/1") == ["rank", "text"] and lacking_signals(bare, "pci/1") == []
-    assert Engine(bare, Options(preset="paper")).rows("text 53%") == "official"
+    assert Engine(bare, Options(preset="paper")).cleaning.rows("text 53%") == "official"
     assert select_entries("all", 2) == ["bigvideo/2", "huaweicloud/2", "y_y/2"]
     with pytest.raises(UserError, match="Did you mean 'bigvideo'"):
         select_entries("bigvido")
@@ -61,7 +61,7 @@ def test_confusion_cleaning_asks_only_models_that_never_saw_the_picture(tiny):
         assert np.array_equal(predicted.chances[unseen], likeliest(tiny, [model], rows[unseen], CPU).chances)
         unseen_by += unseen
     assert set(unseen_by) == {1}
-    assert np.array_equal(engine.rows("confusion"), passes_confusion(tiny, rows, predicted))
+    assert np.array_equal(engine.cleaning.rows("confusion"), passes_confusion(tiny, rows, predicted))
     assert needed_models("confusion") == [*FOLDS, "confusion"] and set(engine.made) == set(FOLDS)
 
 

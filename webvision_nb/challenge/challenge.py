@@ -55,7 +55,7 @@ def _missing_signal(crawl: Crawl, result: str) -> str | None:
     lacking = lacking_signals(crawl, result)
     return lacking[0] if lacking and result in MEMBERS and MEMBERS[result].step == "train" else None
 
-# %% ../../nbs/07_challenge.ipynb #13aae4fc
+# %% ../../nbs/07_challenge.ipynb #d5c617c9
 def plan_challenge(crawl: Crawl, team: str = "all", entry: str | int = "all", **options: Any) -> pd.DataFrame:
     """The models that a run would train, in order, with their cost in TFLOPs."""
     chosen = read_options(options)
@@ -66,7 +66,7 @@ def plan_challenge(crawl: Crawl, team: str = "all", entry: str | int = "all", **
     for name in dict.fromkeys(model for result in results for model in needed_models(result)):
         spec, count = MEMBERS[name], len(crawl.rows("train"))
         if spec.rows.startswith(("sixteenth", "without fold")):
-            count = int(np.sum(np.asarray(Engine(crawl, chosen).rows(spec.rows))[crawl.rows("train")]))
+            count = int(np.sum(np.asarray(Engine(crawl, chosen).cleaning.rows(spec.rows))[crawl.rows("train")]))
         elif spec.rows.startswith("text") and not lacking_signals(crawl, name):
             count = round(count * float(spec.rows[5:-1]) / 100)
         if spec.network:

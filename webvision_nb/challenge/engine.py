@@ -2,10 +2,10 @@
 
 # %% auto #0
 __all__ = ['RESTS_ON', 'MODELS_BEHIND', 'signals_of', 'needed_models', 'lacking_signals', 'training_folds', 'predict_by_fold',
-           'passes_confusion', 'Engine']
+           'passes_confusion', 'ListsAndWeights', 'Engine']
 
-# %% ../../nbs/07_challenge/2_engine.ipynb #4580ac39
-from collections.abc import Sequence
+# %% ../../nbs/07_challenge/2_engine.ipynb #04a7fbb8
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -86,13 +86,14 @@ def passes_confusion(crawl: Crawl, rows: Array, predicted: TopK) -> Array:
     passed[rows[likeliest_tenth]] = True
     return passed & (crawl.training["fault"] == "").to_numpy()
 
-# %% ../../nbs/07_challenge/2_engine.ipynb #be0015ef
-class Engine:
-    def __init__(self, crawl: Crawl, options: Options) -> None:
-        self.crawl, self.options = crawl, replace(options, publish=False)
+# %% ../../nbs/07_challenge/2_engine.ipynb #732bd285
+class ListsAndWeights:
+    """The rows and weights that a `MemberSpec` names. `model` gives the members that they rest on."""
+
+    def __init__(self, crawl: Crawl, options: Options, model: Callable[[str], Model]) -> None:
+        self.crawl, self.options, self.model = crawl, options, model
         self.paper = pick_preset(crawl, options.preset) == "paper"
         self.offered = available_signals(crawl)
-        self.made: dict[str, Member] = {}
         self.scored: dict[str, pd.DataFrame] = {}
 
     def scores(self, signal: str) -> pd.DataFrame:
@@ -129,8 +130,16 @@ class Engine:
         factors = [self.scores(signal)["weight"] for signal in RESTS_ON.get(choice, ()) if signal in self.offered]
         return np.prod(factors, axis=0) if factors else "none"
 
+# %% ../../nbs/07_challenge/2_engine.ipynb #c29312c6
+class Engine:
+    def __init__(self, crawl: Crawl, options: Options) -> None:
+        self.crawl, self.options = crawl, replace(options, publish=False)
+        self.cleaning = ListsAndWeights(crawl, options, self.model)
+        self.made: dict[str, Member] = {}
+
     def _make(self, name: str, spec: MemberSpec) -> Model:
-        crawl, parents, rows = self.crawl, [self.model(parent) for parent in spec.parents], self.rows(spec.rows)
+        crawl, cleaning = self.crawl, self.cleaning
+        parents, rows = [self.model(parent) for parent in spec.parents], cleaning.rows(spec.rows)
         fresh = asdict(replace(self.options, name=name))
         later = replace(self.options, name=name, epochs=None, image_size=None, batch_size=None, learning_rate=None)
         if spec.step == "enlarge":
@@ -141,12 +150,12 @@ class Engine:
             return continue_training(crawl, parents[0], choose_training_set(crawl, rows), name, later)
         if spec.step == "distill":
             return distill_model(crawl, parents, spec.network, rows=rows, **fresh)
-        sampling = "balanced" if spec.sampling == "quality" and "text" not in self.offered else spec.sampling
+        sampling = "balanced" if spec.sampling == "quality" and "text" not in cleaning.offered else spec.sampling
         signal = {"quality": "text", "curriculum": "density"}.get(sampling)
-        choices: dict[str, Any] = {"weights": self.weights(spec.weights), "sampling": sampling}
+        choices: dict[str, Any] = {"weights": cleaning.weights(spec.weights), "sampling": sampling}
         choices["snapshots"] = min(spec.snapshots, (self.options.epochs or 99) - 1)
         return train_model(
-            crawl, spec.network, rows=rows, scores=self.scores(signal) if signal else None, **choices, **fresh
+            crawl, spec.network, rows=rows, scores=cleaning.scores(signal) if signal else None, **choices, **fresh
         )
 
     def model(self, name: str) -> Model:

@@ -103,7 +103,7 @@ def pixels_seen(network: Network) -> int:
     [gradient] = torch.autograd.grad(network.eval()(images).square().sum(), images)
     return int(gradient.ne(0).any(0).any(0).sum())
 
-# %% ../../nbs/08_tricks/1_arms.ipynb #8d7a8c05
+# %% ../../nbs/08_tricks/1_arms.ipynb #ebaafee5
 @dataclass(frozen=True)
 class Ablation:
     crawl: Crawl
@@ -135,8 +135,7 @@ class Ablation:
     def describe(self, tricks: Sequence[str]) -> dict[str, Any]:
         """What the rows of one table have in common."""
         about = {"preset": self.preset, "model": self.family, "tricks": "+".join(tricks), **asdict(self.settings)}
-        rows = int(sample_rows(self.crawl, self.settings.train_rows).sum())
-        size = self.architecture([]).image_size
+        rows, size = int(sample_rows(self.crawl, self.settings.train_rows).sum()), self.architecture([]).image_size
         return about | {"image_size": size, "train_rows": rows, "accumulate": self.options.accumulate}
 
     def train(self, tricks: Collection[str], seed: int, name: str, as_teacher: bool = False) -> Model:
