@@ -40,6 +40,8 @@ quality: install
 	for name in cifar10n_random1_10k cifar10n_aggre_10k landmarks small/pair small/scrape small/nested; do \
 		$(MEASURE) -p data $(DATA)/$$name -p suite quality || exit; done
 
+speed: export MALLOC_TRIM_THRESHOLD_ = 1073741824
+speed: export MALLOC_MMAP_THRESHOLD_ = 1073741824
 speed: install
 	$(MEASURE) -p data $(DATA)/flowers -p only loader,inference,checks -p images 1024
 	$(MEASURE) -p data $(DATA)/flowers -p only crops,refit -p model resnet18 -p pretrained true -p epochs 1 -p rounds 1
