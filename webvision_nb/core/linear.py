@@ -21,7 +21,7 @@ from .store import Array
 
 MOST_NUMBERS = 1 << 29  # 2 GB of features. Past that, a fit takes an even sample of the rows
 
-# %% ../../nbs/core/linear.ipynb #6224a31c
+# %% ../../nbs/core/linear.ipynb #42e5f08d
 @dataclass(frozen=True)
 class Layer:
     weight: Array  # classes × features
@@ -56,7 +56,9 @@ def fit_last_layer(
     first, bias = map(inputs.new_tensor, start or (np.zeros((classes, len(centre))), np.zeros(classes)))
     first, bias = first * scale, (bias + first @ centre).requires_grad_()
     change, losses = torch.zeros_like(first, requires_grad=True), []
-    optimiser = torch.optim.LBFGS([change, bias], max_iter=60, history_size=10, line_search_fn="strong_wolfe")
+    optimiser = torch.optim.LBFGS(
+        [change, bias], max_iter=60, tolerance_change=1e-6, history_size=10, line_search_fn="strong_wolfe"
+    )
 
     def objective() -> Tensor:
         optimiser.zero_grad()
