@@ -12,11 +12,12 @@ import torch
 from conftest import CPU, picture, write_crawl
 from PIL import Image
 from sklearn.preprocessing import normalize
+from torchvision.transforms import functional as vision
 
 from webvision_nb import UserError, load_classifier, load_crawl, make_ensemble, run_recipe
 from webvision_nb.core import encoders
 from webvision_nb.core.encoders import DINO, SIGLIP, encoder_architecture
-from webvision_nb.core.inference import encoder_features, features, sentence_features
+from webvision_nb.core.inference import features, sentence_features
 from webvision_nb.core.networks import Architecture, Network
 from webvision_nb.filter.pictures import Estimated, worth_seeing
 
@@ -52,7 +53,7 @@ def test_siglip_gives_what_transformers_does(colours):
     )
     with torch.no_grad():
         theirs = AutoModel.from_pretrained(SIGLIP)(**inputs)
-    images = normalize(encoder_features(crawl, shared, np.arange(2), CPU)[SIGLIP][:])
+    images = normalize(features(crawl, shared.encoders[0], np.arange(2), CPU)[:])
     sentences = sentence_features(crawl.run, shared.encoders[0], texts, CPU)
     for ours, expected in ((images, theirs.image_embeds), (sentences, theirs.text_embeds)):
         assert (ours * expected.numpy()).sum(axis=1).min() > 0.999  # perhaps in bfloat16
@@ -85,8 +86,13 @@ def test_encoders_are_stored_once_and_a_model_stands_alone(colours, tmp_path):
     classifier.export_onnx(tmp_path / "model.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     steps = json.loads(session.get_modelmeta().custom_metadata_map["preprocessing"])
-    assert steps == {"resize": [224, 224], "interpolation": "bilinear"}
-    by_hand = np.stack([image.resize(steps["resize"], Image.Resampling.BILINEAR) for image in new])
+    whole, centre = steps["views"]
+    by_hand = np.zeros((3, steps["height"], steps["width"], 3), np.uint8)
+    for canvas, image in zip(by_hand, new, strict=True):
+        canvas[:224] = image.resize(whole["resize"], Image.Resampling[whole["interpolation"].upper()])
+        short = vision.resize(image, centre["resize_short_side"], vision.InterpolationMode(centre["interpolation"]))
+        canvas[centre["top"] :, centre["left"] :][:56, :56] = vision.center_crop(short, centre["centre_crop"])
+    assert np.abs(by_hand.astype(int) - classifier.preprocess(new)).max() <= 2
     assert np.allclose(session.run(None, {"images": classifier.preprocess(new)})[0], chances, atol=1e-4)
     assert np.allclose(session.run(None, {"images": by_hand})[0], chances, atol=0.01)
     shutil.rmtree(tmp_path)  # a gigabyte
@@ -104,7 +110,7 @@ def test_another_revision_does_not_reuse_the_features(tmp_path, monkeypatch):
     for revision in ("one", "two", "one"):
         monkeypatch.setattr(encoders, "try_to_load_from_cache", lambda *_, at=revision: f"snapshots/{at}/file")
         monkeypatch.setattr(encoders.try_to_load_from_cache, "__module__", "huggingface_hub")
-        features(crawl, "test_resnet", np.arange(4), CPU, 32)
+        features(crawl, "test_resnet", np.arange(4), CPU)
     assert [name.partition("@")[2] for name in asked] == ["one", "two"]
 
 

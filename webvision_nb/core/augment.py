@@ -74,7 +74,7 @@ def normalise(pixels: Tensor, mean: Sequence[float], std: Sequence[float]) -> Te
     """The same with no jitter, for testing."""
     return recolour(pixels, np.ones((len(pixels), 3)), np.zeros((len(pixels), 3)), mean, std)
 
-# %% ../../nbs/core/augment.ipynb #07b1e6e5
+# %% ../../nbs/core/augment.ipynb #109598fd
 @dataclass(frozen=True)
 class Augmentation:
     size: int
@@ -132,7 +132,9 @@ class TrainingImages:
             ]
             for rows, rng in ahead
         )
-        for pixels, (_, rng) in zip(deliver(jobs, (batch_size, 1, size), self.device, self.workers), now, strict=True):
+        for pixels, (_, rng) in zip(
+            deliver(jobs, (batch_size, 1, size, size), self.device, self.workers), now, strict=True
+        ):
             yield pixels[:, 0], rng
 
     def _from_memory(self, steps: Iterable[Step]) -> Iterator[tuple[Tensor, np.random.Generator]]:
@@ -140,7 +142,7 @@ class TrainingImages:
         canvases = torch.empty((count, side, side, 3), dtype=torch.uint8, device=self.device)
         whole, starts = partial(cut_box, box=(0, 0, 1, 1), size=side), range(0, count, 64)
         jobs = ([(source, whole) for source in self.sources[start : start + 64]] for start in starts)
-        decoded = deliver(jobs, (64, 1, side), self.device, self.workers)
+        decoded = deliver(jobs, (64, 1, side, side), self.device, self.workers)
         for start, pixels in zip(progress(starts, "Decoding"), decoded, strict=True):
             canvases[start : start + 64] = pixels[:, 0]
         for rows, rng in steps:

@@ -5,7 +5,6 @@ __all__ = ['SIGLIP', 'DINO', 'SIGLIP_DEFAULTS', 'hub_file', 'is_siglip', 'check_
 
 # %% ../../nbs/core/encoders.ipynb #ac03b8a7
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +37,7 @@ def check_encoder(name: str) -> None:
     if not is_siglip(name):
         check_model(name, pretrained=True)
 
-# %% ../../nbs/core/encoders.ipynb #f92098f5
+# %% ../../nbs/core/encoders.ipynb #8e331663
 # What transformers assumes where a SigLIP's config.json is silent.
 SIGLIP_DEFAULTS = {
     "patch_size": 16,
@@ -84,12 +83,10 @@ def _timm_encoder(crawl: Crawl, name: str, size: int | None) -> Architecture:
 
 
 def encoder_architecture(crawl: Crawl, names: Sequence[str], size: int | None = None) -> Architecture:
-    """One encoder, or several side by side on the whole picture. `size` applies to those from timm."""
+    """One encoder, or several side by side. `size` applies to those from timm."""
     for name in names:
         check_encoder(name)
     found = tuple(_siglip(name) if is_siglip(name) else _timm_encoder(crawl, name, size) for name in names)
     if len(found) == 1:
         return found[0]
-    # The others shrink what the largest sees.
-    largest = max(found, key=lambda encoder: (encoder.image_size, encoder.whole))
-    return replace(largest, model="+".join(names), whole=True, revision="", siglip_shape=(), encoders=found)
+    return Architecture("+".join(names), "paper", max(encoder.image_size for encoder in found), encoders=found)

@@ -118,7 +118,7 @@ class Model:
         network.load_state_dict(self.weights())
         return network.place(device).eval()
 
-# %% ../../nbs/core/model.ipynb #431b79ba
+# %% ../../nbs/core/model.ipynb #cfa599ad
 VIEWS: dict[str, dict[str, Any]] = {
     "centre": {},
     "mirror": {"mirror": True},
@@ -135,6 +135,7 @@ def view_of(architecture: Architecture, views: str = "centre") -> View:
         architecture.crop_share,
         mode=architecture.interpolation,
         whole=architecture.whole,
+        stack=tuple(view_of(encoder, views) for encoder in architecture.encoders),
         **VIEWS[choose(views, VIEWS, "views")],
     )
 
@@ -149,10 +150,10 @@ def prepare(pixels: Tensor, architecture: Architecture, mirror: bool = False) ->
 
 
 @torch.inference_mode()
-def crop_features(network: Network, pixels: Tensor, mirror: bool = False) -> Tensor:
-    """Images × crops × features, in float32."""
+def crop_features(network: Network, pixels: Tensor, mirror: bool = False, quick: bool = False) -> Tensor:
+    """Images × crops × features, in float32. With `quick`, a CPU may work in bfloat16."""
     batch = prepare(pixels, network.architecture, mirror)
-    with memory_advice("Test with fewer views, or a smaller image_size."), autocast(pixels.device):
+    with memory_advice("Test with fewer views, or a smaller image_size."), autocast(pixels.device, on_cpu=quick):
         return network.features(batch).float().unflatten(0, (len(pixels), -1))
 
 # %% ../../nbs/core/model.ipynb #12086dc4

@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['SCALES', 'NETWORKS', 'Scale', 'check_model', 'gem', 'Architecture', 'read_architecture', 'timm_config',
-           'has_fixed_size', 'adapt', 'SideBySide', 'Network', 'size_and_cost']
+           'has_fixed_size', 'stacked_boxes', 'SideBySide', 'Network', 'size_and_cost']
 
 # %% ../../nbs/core/networks.ipynb #0f970d6f
 from collections.abc import Callable
@@ -171,16 +171,11 @@ def has_fixed_size(name: str) -> bool:
         return True
     return bool((config := timm_config(name)) and config.fixed_input_size)
 
-# %% ../../nbs/core/networks.ipynb #e2d91cdb
-def adapt(images: Tensor, shared: Architecture, encoder: Architecture) -> Tensor:
-    """A batch that was prepared for `shared`, as one of its encoders takes it."""
-    if shared is encoder:
-        return images
-    if encoder.image_size != shared.image_size:
-        images = F.interpolate(images, encoder.image_size, mode="bicubic", antialias=True)
-    colours = (shared.mean, shared.std, encoder.mean, encoder.std)
-    mean, std, own_mean, own_std = (images.new_tensor(values)[:, None, None] for values in colours)
-    return (images * std + mean - own_mean) / own_std
+# %% ../../nbs/core/networks.ipynb #60a1eff3
+def stacked_boxes(architecture: Architecture) -> list[tuple[int, int, int]]:
+    """The top, left and side of each encoder's view in the stack."""
+    sides = [encoder.image_size for encoder in architecture.encoders]
+    return [(sum(sides[:place]), (max(sides) - side) // 2, side) for place, side in enumerate(sides)]
 
 
 class SideBySide(nn.Module):
@@ -191,19 +186,29 @@ class SideBySide(nn.Module):
         self.architecture = architecture
         self.encoders: Any = nn.ModuleList(_backbone(encoder, pretrained) for encoder in architecture.encoders)
 
+    def _input(self, images: Tensor, place: int) -> Tensor:
+        shared, own = self.architecture, self.architecture.encoders[place]
+        top, left, side = stacked_boxes(shared)[place]
+        if images.shape[2] == images.shape[3]:
+            images = F.interpolate(images, side, mode="bicubic", antialias=True)
+        else:
+            images = images[:, :, top : top + side, left : left + side]
+        colours = (shared.mean, shared.std, own.mean, own.std)
+        mean, std, own_mean, own_std = (images.new_tensor(values)[:, None, None] for values in colours)
+        return (images * std + mean - own_mean) / own_std
+
     def forward_features(self, images: Tensor) -> Tensor:
-        pairs = zip(self.encoders, self.architecture.encoders, strict=True)
-        return torch.cat([F.normalize(net(adapt(images, self.architecture, own)).float()) for net, own in pairs], dim=1)
+        found = [encoder(self._input(images, place)) for place, encoder in enumerate(self.encoders)]
+        return torch.cat([F.normalize(features.float()) for features in found], dim=1)
 
     def forward_head(self, features: Tensor) -> Tensor:
         return features
 
     def forward_intermediates(self, images: Tensor, *arguments: Any, **options: Any) -> Any:
         """The first encoder's maps, for a detector or a segmenter."""
-        images = adapt(images, self.architecture, self.architecture.encoders[0])
-        return self.encoders[0].forward_intermediates(images, *arguments, **options)
+        return self.encoders[0].forward_intermediates(self._input(images, 0), *arguments, **options)
 
-# %% ../../nbs/core/networks.ipynb #916570cf
+# %% ../../nbs/core/networks.ipynb #87cfac59
 def _backbone(architecture: Architecture, pretrained: bool) -> Any:
     name, size = architecture.model, architecture.image_size
     if architecture.encoders:

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['MOST_PICTURES_ON_A_CPU', 'worth_seeing', 'Estimated', 'Encoders', 'default_sample']
 
-# %% ../../nbs/02_filter/20_pictures.ipynb #d8afaf9d
+# %% ../../nbs/02_filter/20_pictures.ipynb #a671aa82
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -16,7 +16,7 @@ from sklearn.preprocessing import normalize
 
 from ..core.arrays import Features
 from ..core.crawl import Crawl
-from ..core.inference import encoder_features, features, sentence_features
+from ..core.inference import features, sentence_features
 from ..core.model import Model
 from ..core.networks import Architecture
 from ..core.store import Array
@@ -52,7 +52,7 @@ class Estimated:
         found[places >= 0] = self.known[places[places >= 0]]
         return found
 
-# %% ../../nbs/02_filter/20_pictures.ipynb #98120d24
+# %% ../../nbs/02_filter/20_pictures.ipynb #efdf5f20
 @dataclass(frozen=True)
 class Encoders:
     crawl: Crawl
@@ -78,18 +78,18 @@ class Encoders:
 
     def features(self, rows: Array, siglip: bool = True) -> dict[str, Features]:
         """By encoder, in the order in which a classifier joins them."""
-        found: dict[str, Features] = {"own": features(self.crawl, self.own, rows, self.device)} if self.own else {}
-        if not self.pretrained:
-            return found
-        encode = partial(encoder_features, self.crawl, self.pretrained, device=self.device)
-        if not self.siglip or (siglip and self.seen is None):
-            return found | encode(rows)
-        found |= encode(rows, only=[encoder.model for encoder in self.parts if encoder is not self.siglip])
-        if not siglip or self.seen is None:
-            return found
-        positions, name = np.flatnonzero(np.isin(rows, self.seen)), self.siglip.model
-        found[name] = Estimated(encode(rows[positions], only=[name])[name][:], positions, next(iter(found.values())))
-        return {key: found[key] for key in ["own", *(encoder.model for encoder in self.parts)] if key in found}
+        sources: dict[str, Model | Architecture | str] = {"own": self.own} if self.own else {}
+        sources |= {encoder.model: encoder for encoder in self.parts}
+        encode = partial(features, self.crawl, device=self.device)
+        found: dict[str, Features] = {
+            name: encode(one, rows) for name, one in sources.items() if one is not self.siglip
+        }
+        if self.siglip and siglip and self.seen is None:
+            found[self.siglip.model] = encode(self.siglip, rows)
+        elif self.siglip and siglip and self.seen is not None:
+            positions, other = np.flatnonzero(np.isin(rows, self.seen)), next(iter(found.values()))
+            found[self.siglip.model] = Estimated(encode(self.siglip, rows[positions])[:], positions, other)
+        return {name: found[name] for name in sources if name in found}
 
     def evidence(self, rows: Array, signals: Sequence[str]) -> Evidence:
         table, names = self.crawl.manifest.iloc[rows], "siglip" in signals

@@ -4,13 +4,14 @@
 __all__ = ['Timer', 'Plan', 'starts_pretrained', 'default_plan', 'seconds_a_picture', 'expected_seconds', 'fit_to_budget',
            'timed_plan', 'describe_plan']
 
-# %% ../../nbs/11_recipe/3_budget.ipynb #a9d07b15
+# %% ../../nbs/11_recipe/3_budget.ipynb #20c6b47c
 import math
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import timm
 import torch
@@ -135,7 +136,7 @@ def fit_to_budget(crawl: Crawl, plan: Plan, options: Options, seconds: float, ti
         plan = longer
     return plan
 
-# %% ../../nbs/11_recipe/3_budget.ipynb #ba95d949
+# %% ../../nbs/11_recipe/3_budget.ipynb #f2e042ce
 def timed_plan(crawl: Crawl, plan: Plan, minutes: float | None, options: Options) -> tuple[Plan, float]:
     """The plan within the budget, if there is one, and the minutes that it should take."""
     require(minutes is None or minutes > 0, "minutes must be above 0.")
@@ -147,7 +148,7 @@ def timed_plan(crawl: Crawl, plan: Plan, minutes: float | None, options: Options
         expected = expected_seconds(crawl, chosen, options, timer) / 60
         write_json(folder / "plan.json", {"plan": asdict(chosen), "minutes": expected})
 
-    settings = {"crawl": crawl.key, "plan": asdict(plan), "minutes": minutes, "device": device.type}
+    settings: dict[str, Any] = {"crawl": crawl.key, "plan": asdict(plan), "minutes": minutes, "device": device.type}
     settings |= {"preset": options.preset, "fixed": [options.epochs, options.image_size]}
     saved = read_json(crawl.run.output("plan", settings, build, build, force=options.force) / "plan.json")
     return Plan(**saved["plan"]), saved["minutes"]
