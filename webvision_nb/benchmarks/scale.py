@@ -4,7 +4,7 @@
 __all__ = ['Work', 'STEPS', 'read_lists', 'partial_lists', 'rank_weights', 'confusion_cleaning', 'first_batch', 'nine_models',
            'whole_filter', 'cleanlab', 'neighbours', 'near_copies', 'scale_suite']
 
-# %% ../../nbs/12_benchmarks/5_scale.ipynb #ff2a4c7a
+# %% ../../nbs/12_benchmarks/5_scale.ipynb #d3cd2123
 import multiprocessing
 import sys
 import tempfile
@@ -37,7 +37,7 @@ from ..data.webvision import list_webvision
 from ..ensemble.fusion import Fused, fit_fusion
 from ..filter.confusion import confusion_verdict
 from ..filter.filter import partial_list
-from ..filter.pixels import centred, nearest
+from ..filter.pixels import centred, nearest, unit_rows
 from ..filter.rank import rank_signal
 from ..filter.verdicts import FEATURE_SIGNALS, Evidence, weigh
 from ..train.training_set import choose_training_set
@@ -130,7 +130,7 @@ def nine_models(_: Path, rows: int) -> Work:
     labels = rng.integers(classes, size=count)
     return lambda: read_out(Fused(members, *fit_fusion("weighted", members, labels)), labels)
 
-# %% ../../nbs/12_benchmarks/5_scale.ipynb #771e574a
+# %% ../../nbs/12_benchmarks/5_scale.ipynb #e82691ce
 def _features(folder: Path, rows: int) -> tuple[Rows, Array, Array]:
     truth, rng = _labels(rows), np.random.default_rng(1)
     classes = truth.max() + 1
@@ -153,7 +153,10 @@ def _f1(keep: Array, wrong: Array) -> dict[str, float]:
 def whole_filter(folder: Path, rows: int) -> Work:
     stored, labels, wrong = _features(folder, rows)
     names, ranks = list(map(str, range(labels.max() + 1))), {"rank": np.random.default_rng(0).random(rows)}
-    found = Evidence(labels, names, np.arange(rows), FEATURE_SIGNALS, ranks, features=stored, scratch=folder)
+    order = np.random.default_rng(1).permutation(rows)
+    found = Evidence(
+        labels, names, np.arange(rows), order, FEATURE_SIGNALS, ranks, features={"": stored}, scratch=folder
+    )
     return lambda: _f1(weigh(found)["keep"].to_numpy(), wrong)
 
 
@@ -163,7 +166,7 @@ def cleanlab(folder: Path, rows: int) -> Work:
 
 
 def neighbours(folder: Path, rows: int) -> Work:
-    vectors = centred(_features(folder, rows)[0], folder)
+    vectors = centred([unit_rows(_features(folder, rows)[0], np.arange(rows), folder)], folder)
     asked, table = np.linspace(0, rows - 1, 500, dtype=int), torch.from_numpy(vectors)
     exact = torch.cat([(table[some] @ table.T).topk(20).indices for some in np.split(asked, 25)]).numpy()
     return lambda: {"recall": (nearest(vectors, 20)[1][asked, :, None] == exact[:, None]).sum() / exact.size}

@@ -83,7 +83,7 @@ def cut_view(source: Source, view: View) -> Tensor:
         crops += [pixels[:, y : y + size, x : x + size] for x, y in [(round(right / 2), round(bottom / 2)), *corners]]
     return torch.cat(crops)
 
-# %% ../../nbs/core/loader.ipynb #4da7a14a
+# %% ../../nbs/core/loader.ipynb #701e5d0f
 Job = tuple[Source, Callable[[Source], Tensor]]
 
 
@@ -116,8 +116,8 @@ def deliver(
 ) -> Iterator[Tensor]:
     """Bytes of images × crops × height × width × 3, valid until the next batch is taken.
 
-    `shape` is the largest batch, the crops per image and their height and width. An image that cannot be read is an error,
-    unless `failed` is given: then its position and reason are put there, and its pixels mean nothing.
+    `shape` is the largest batch, the crops per image, their height and width. An image that cannot be read
+    is an error, unless `failed` is given: then its position and reason are put there, and its pixels mean nothing.
     """
     ring = torch.empty((2 * workers + 2, *shape, 3), dtype=torch.uint8)
     pending: deque[tuple[int, Sequence[Job]]] = deque()

@@ -27,9 +27,9 @@ def resemblances(table: Table, labels: Array, nearest: Array, classes: int) -> A
 def average_resemblance(found: Sequence[Array]) -> Array:
     return np.average(found, axis=0, weights=[1 / max(np.square((one[1] - 1).clip(0)).mean(), 1e-6) for one in found])
 
-# %% ../../nbs/02_filter/11_off_topic.ipynb #0e3574d1
-def share_unlike(resemblance: Array, constants: Constants) -> float:
-    return float(np.mean(resemblance < constants.lure) - np.mean(resemblance > 2 - constants.lure))
+# %% ../../nbs/02_filter/11_off_topic.ipynb #2eb74a08
+def share_unlike(resemblance: Array, cut: float) -> float:
+    return float(np.mean(resemblance < cut) - np.mean(resemblance > 2 - cut))
 
 
 def share_described_better(resemblance: Array, nearest: Array, shortfalls: Array, constants: Constants) -> float:

@@ -122,7 +122,7 @@ def train_network(
     name = f"the network on the {training_set.title} list"
     return train_and_save(crawl, name, training_set, schedule, about, setup, options, halfway)
 
-# %% ../../nbs/11_recipe/4_candidates.ipynb #f858c466
+# %% ../../nbs/11_recipe/4_candidates.ipynb #48b8cc00
 def keep_candidate(candidate: Candidate, head: Head, metrics: dict[str, Any], began: float, options: Options) -> Model:
     encoders, crawl, scale = (
         candidate.encoders,
@@ -142,7 +142,7 @@ def keep_candidate(candidate: Candidate, head: Head, metrics: dict[str, Any], be
 
     def assemble(*_: object) -> Trained:
         figures = {name: value for name, value in metrics["val"].items() if name.startswith("top")}
-        history = [{"epoch": head.passes, "loss": head.loss, **figures}]
+        history = [{"epoch": getattr(head, "passes", 0), "loss": getattr(head, "loss", 0), **figures}]
         return Trained(network_with(encoders, head, scale), history, time.perf_counter() - began, metrics, not parent)
 
     return keep_model(
