@@ -82,7 +82,8 @@ def test_exif_rotation_is_applied_once_and_before_hashing(root):
     picture(0).rotate(90, expand=True).save(root / "side.png", exif=exif)
     append(root, "side.png,cat")
     assert np.array_equal(open_image(open_image(root / "side.png")), picture(0))
-    assert load(root).manifest.iloc[-1][["width", "height", "fault"]].tolist() == [48, 40, "duplicate"]
+    pair = load(root).manifest.iloc[[0, -1]]
+    assert pair[["width", "height"]].to_numpy().tolist() == [[48, 40]] * 2 and set(pair["fault"]) == {"", "duplicate"}
 
 
 def test_placeholders_go_but_a_photo_with_three_labels_stays(tmp_path):
@@ -174,7 +175,7 @@ def test_labels_and_paths_stay_as_typed(tmp_path):
         ("path,file,label\nimg/0.png,x,cat\n", "could be path or file"),
         ("image,label\nimg/0.png,cat\nimg/1.png,Cat\n", "differ only in case"),
         ("image,label\nimg/0.png,cat\nimg/1.png,cat\n", "needs two classes"),
-        ("image,label\n0.png,cat\n1.png,dog\n", "There is a file of that name at .*img"),
+        ("image,label\nold/0.png,cat\nold/1.png,dog\n", "There is a file of that name at .*img"),
         ("image,label,rank\nimg/0.png,cat,1.000\n", "whole number"),
         ("image\nimg/0.png\n", "No training row has a label"),
     ],

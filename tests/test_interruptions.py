@@ -6,12 +6,14 @@ import signal
 import subprocess
 import sys
 
+import nbformat
 import numpy as np
 import pytest
 import torch
 from conftest import QUICK, picture, write_crawl
 
 from webvision_nb import UserError, load_crawl, train_model
+from webvision_nb.core.notebooks import notebook_folder
 from webvision_nb.core.store import Run, write_json
 
 # Each attempt is a fork of one process, so that torch is imported only once.
@@ -125,3 +127,57 @@ def test_foreign_and_newer_folders_are_refused(tmp_path):
     write_json(tmp_path / "run.json", {"format": 99})
     with pytest.raises(UserError, match="newer"):
         Run(tmp_path)
+
+
+@pytest.mark.parametrize("part", ["keys", "values"])
+@pytest.mark.parametrize("size", [0, 100, 200, None])
+def test_a_damaged_cache_shard_is_computed_again(tmp_path, part, size):
+    write_crawl(tmp_path / "crawl", ["a", "b"] * 10)
+    before = load_crawl(tmp_path / "crawl", tmp_path / "run")
+    [shard] = (tmp_path / "run").glob(f"cache/*/*.{part}.npy")
+    shard.unlink() if size is None else os.truncate(shard, size)
+    assert load_crawl(tmp_path / "crawl", tmp_path / "run", force=True).key == before.key
+
+
+@pytest.mark.parametrize("name", ["run.json", "manifest.parquet", "crawl.json", "record.json"])
+def test_another_damaged_run_file_is_named(tmp_path, name):
+    write_crawl(tmp_path / "crawl", ["a", "b"] * 2)
+    crawl = load_crawl(tmp_path / "crawl", tmp_path / "run")
+    os.truncate((crawl.run.folder if name == "run.json" else crawl.folder) / name, 5)
+    with pytest.raises(UserError, match=f"{name} is damaged. (Replace|Restore)"):
+        load_crawl(tmp_path / "crawl", tmp_path / "run")
+
+
+@pytest.mark.parametrize("fault", [MemoryError, AttributeError])
+def test_a_fault_of_the_machine_is_not_remembered(tmp_path, monkeypatch, fault):
+    def fails(*args, **kwargs):
+        raise fault
+
+    write_crawl(tmp_path / "crawl", ["a", "b"] * 2)
+    with monkeypatch.context() as patch, pytest.raises((MemoryError, UserError), match="img/0.png"):
+        patch.setattr("PIL.ImageOps.exif_transpose", fails)
+        load_crawl(tmp_path / "crawl", tmp_path / "run")
+    assert load_crawl(tmp_path / "crawl", tmp_path / "run").rejected.empty
+
+
+@pytest.mark.parametrize(
+    ("code", "status", "message"),
+    [
+        ("raise OSError(28, 'No space left on device')", 2, "No space left on device"),
+        ("import os, time; os.kill(os.getppid(), 2); time.sleep(30)", 130, "Stopped."),
+    ],
+)
+def test_a_full_disk_and_ctrl_c_end_in_one_line(tmp_path, code, status, message):
+    cells = [nbformat.v4.new_code_cell("", metadata={"tags": ["parameters"]}), nbformat.v4.new_code_cell(code)]
+    metadata = nbformat.read(notebook_folder() / "01_data.ipynb", 4).metadata
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=metadata), tmp_path / "stage.ipynb")
+    command = """
+import sys, pathlib
+from webvision_nb import cli
+from webvision_nb.core import runner
+runner.notebook_folder = pathlib.Path
+cli.run_pipeline = lambda _: runner.run_notebook("stage", pathlib.Path("run"), {})
+sys.exit(cli.main(["run", "demo"]))
+"""
+    done = subprocess.run([sys.executable, "-c", command], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == status and message in done.stderr and len(done.stderr.strip().splitlines()) == 1

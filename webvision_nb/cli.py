@@ -18,12 +18,12 @@ from .core.notebooks import notebook_files, notebook_folder
 from .core.params import UserError, check_export, choose, require
 from .core.runner import run_notebook, tune_process
 
-# %% ../nbs/cli.ipynb #f24962bd
+# %% ../nbs/cli.ipynb #aaf47046
 def _picked(arguments: argparse.Namespace, names: str) -> dict[str, Any]:
     return {name: vars(arguments)[name] for name in names.split()}
 
 
-COMMON = "data columns subset seed device devices"
+COMMON = "data columns subset layout images seed device devices"
 SCHEDULE = "preset epochs image_size batch_size learning_rate accumulate force"
 
 
@@ -154,7 +154,7 @@ def copy_notebooks(arguments: argparse.Namespace) -> None:
             shutil.copyfile(source / name, target / name)
     print(f"Copied {len(names)} notebooks to {target}. Start with 01_data.ipynb.")
 
-# %% ../nbs/cli.ipynb #862bc239
+# %% ../nbs/cli.ipynb #a73f9450
 def _add_run_options(run: argparse.ArgumentParser) -> None:
     run.add_argument("data", help="a folder or table, demo, cifar10 or cifar10n-worst")
     run.add_argument("--run-dir", help="where results go (default: runs/<name of the data>)")
@@ -163,6 +163,8 @@ def _add_run_options(run: argparse.ArgumentParser) -> None:
     run.add_argument("--pretrained", action=argparse.BooleanOptionalAction, help="default: yes, on a real crawl")
     run.add_argument("--model", help="any timm model (default: DINOv2-small, or seresnext from scratch)")
     run.add_argument("--columns", help="your column names, such as image=photo,label=breed")
+    run.add_argument("--layout", help="where several fit: table, folders, subfolders, classes, sidecars or archives")
+    run.add_argument("--images", metavar="FOLDER", help="the pictures' folder, where it cannot be found")
     run.add_argument("--subset", help="of WebVision: google, flickr or mini")
     run.add_argument("--signals", help="score with these only, such as text,rank")
     run.add_argument("--name", help="of the result, under models/")
@@ -220,6 +222,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return arguments.action(arguments) or 0
     except (UserError, OSError) as error:
         print(f"webvision: {error}", file=sys.stderr)
+        return 2
+    except MemoryError as error:
+        print(f"webvision: {str(error) or 'Memory ran out.'}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("\nStopped. The same command carries on from here.", file=sys.stderr)

@@ -27,14 +27,24 @@ def key_of(content: bytes) -> int:
 def text_keys(texts: Iterable[str]) -> Array:
     return np.fromiter((key_of(text.encode(errors="surrogatepass")) for text in texts), np.int64)
 
-# %% ../../nbs/core/cache.ipynb #530f488f
+# %% ../../nbs/core/cache.ipynb #bbfe96a5
+def _shard_keys(keys_file: Path, values_file: Path) -> Array:
+    """A shard's keys, or none if it is damaged."""
+    try:
+        keys = np.load(keys_file)
+        return keys if len(np.load(values_file, mmap_mode="r")) == len(keys) else keys[:0]
+    except (FileNotFoundError, ValueError, EOFError):
+        return np.zeros(0, np.int64)
+
+
 class Rows:
     """The cached values of some keys, in their order. `rows[:]` loads all of them."""
 
     def __init__(self, folder: Path, keys: Array) -> None:
-        files = sorted(folder.glob("*.keys.npy"))
-        self.shards = [file.with_name(file.name.replace(".keys", ".values")) for file in files]
-        stored = [np.load(file) for file in files]
+        files = {file.with_name(file.name.replace(".keys", ".values")): file for file in folder.glob("*.keys.npy")}
+        found = {values: _shard_keys(files[values], values) for values in sorted(files)}
+        self.shards = [values for values in found if len(found[values])]
+        stored = [found[values] for values in self.shards]
         self.starts = np.cumsum([0, *map(len, stored)])
         places = pd.Series(np.arange(self.starts[-1]), np.concatenate([keys[:0], *stored]))
         self.places = places[~places.index.duplicated()].reindex(keys, fill_value=-1).to_numpy()

@@ -32,7 +32,7 @@ class Sources(Sequence[Source]):
         row = self.rows[index]
         return self.files[row], int(self.offsets[row]), int(self.lengths[row])
 
-# %% ../../nbs/core/crawl.ipynb #559d97c4
+# %% ../../nbs/core/crawl.ipynb #a139a94e
 @dataclass(frozen=True, eq=False)
 class Crawl:
     run: Run
@@ -45,6 +45,7 @@ class Crawl:
     has_images: bool
     simulated: bool
     origin: dict[str, Any] = field(default_factory=dict)  # the arguments that read it, as the user gave them
+    layout: str = ""  # how it was read, in words
 
     @cached_property
     def classes(self) -> list[str]:

@@ -3,10 +3,12 @@
 # %% auto #0
 __all__ = ['assign_uses', 'hash_table', 'load_crawl', 'describe_crawl']
 
-# %% ../../nbs/01_data.ipynb #38b9137a
+# %% ../../nbs/01_data.ipynb #cedf33ec
 import os
 import stat
+import time
 from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from unicodedata import normalize
@@ -18,39 +20,74 @@ from torch.utils.data import DataLoader
 
 from ..core.cache import Batches, cache_folder, fill, key_of
 from ..core.crawl import Crawl, Sources
-from ..core.images import PROBLEMS
+from ..core.images import PROBLEMS, UNDECODED, on_disk, storable
 from ..core.loader import worker_count
-from ..core.params import UserError, require
+from ..core.params import UserError, choose, require
 from ..core.store import Array, Run, default_run_dir, digest, progress, read_json, write_json
-from ..core.tables import TEXT, parse_columns, write_csv
+from ..core.tables import TEXT, fold_label, parse_columns, read_stored, write_csv
+from .archives import some_names
 from .cifar import CIFAR_NAMES, fetch_cifar, is_cifar, list_cifar
 from .demo import simulate
 from .duplicates import copy_faults, inspect, picture_groups
-from .formats import list_crawl, list_table
-from .labels import read_classes, set_problem, tidy
-from .webvision import is_webvision, list_webvision
+from .files import left_out, list_files, unlisted
+from .folders import Reading
+from .labels import drop_garbled_text, read_classes, set_problem, tidy
+from .layouts import LAYOUTS, read_layout
+from .webvision import held_out_list, is_webvision, list_webvision
 
-# %% ../../nbs/01_data.ipynb #bc1b2991
+# %% ../../nbs/01_data.ipynb #b87d5d67
+def _read_webvision(root: Path, subset: str | None) -> tuple[Reading, pd.DataFrame]:
+    rows, classes = list_webvision(root, subset)
+    left = [left_out([], "")]
+    if subset in (None, "all"):  # a subset leaves pictures out on purpose
+        files = list_files(root)
+        left.append(left_out(unlisted(files[files["kind"] == "picture"], rows["file"])["image"], "no list names it"))
+        if (path := held_out_list(root, "test")) and not (rows["split"] == "test").any():
+            left.append(left_out([path.relative_to(root).as_posix()], "the test pictures are not on disk"))
+    return Reading("webvision", "WebVision", rows, pd.concat(left)), classes
+
+
+def _pictures_folder(images: str | Path, root: Path) -> Path:
+    places = [Path(os.path.abspath(start / Path(images).expanduser())) for start in (root, Path())]
+    require(any(map(Path.is_dir, places)), f"images must name a folder, and there is none at {places[0]}.")
+    return next(filter(Path.is_dir, places))
+
+
 def _list(
-    run: Run, data: str | Path | pd.DataFrame, columns: Mapping[str, str], subset: str | None, root: Path
-) -> tuple[Path, pd.DataFrame, pd.DataFrame]:
-    """The crawl's folder, its rows and its classes."""
-    if isinstance(data, pd.DataFrame):
-        return root, list_table(data, root, "train", columns, "the DataFrame"), read_classes(root, columns)
-    path = Path(data).expanduser().absolute()
-    if data == "demo":
-        path = run.output("demo", {}, simulate, simulate)
-    elif not path.exists():
-        subset = CIFAR_NAMES[str(data)]
-        path = fetch_cifar(noisy=subset is not None)
-    root = path if path.is_dir() else path.parent
-    if is_webvision(path):
-        return root, *list_webvision(root, subset)
-    require(subset is None or is_cifar(path), "subset applies only to WebVision and CIFAR. Leave it out.")
-    rows = list_cifar(run, root, subset) if is_cifar(path) else list_crawl(run, path, columns)
-    return root, rows, read_classes(root, columns)
+    run: Run,
+    data: str | Path | pd.DataFrame,
+    columns: Mapping[str, str],
+    subset: str | None,
+    root: Path,
+    layout: str | None,
+    images: str | Path | None,
+) -> tuple[Path, Reading, pd.DataFrame]:
+    """The crawl's folder, its reading and its classes."""
+    release = None
+    if not isinstance(data, pd.DataFrame):
+        path = Path(data).expanduser().absolute()
+        if data == "demo":
+            path = run.output("demo", {}, simulate, simulate)
+        elif not path.exists():
+            subset = CIFAR_NAMES[str(data)]
+            path = fetch_cifar(noisy=subset is not None)
+        data, root = path, path if path.is_dir() else path.parent
+        release = "webvision" if is_webvision(path) else "cifar" if is_cifar(path) else None
+    layout = layout or release
+    if layout in ("webvision", "cifar"):
+        require(layout == release, f"layout={layout} needs a folder that holds that release, and {root} does not.")
+        require(not images, f"images does not apply to layout={layout}. Leave it out.")
+    else:
+        require(subset is None, "subset applies only to WebVision and CIFAR. Leave it out.")
+    if layout == "webvision":
+        return root, *_read_webvision(root, subset)
+    classes = read_classes(root, columns)
+    if layout == "cifar":
+        return root, Reading(layout, "CIFAR-10", list_cifar(run, root, subset), left_out([], "")), classes
+    folder, listed = _pictures_folder(images, root) if images else None, set(map(fold_label, classes["label"]))
+    return root, read_layout(run, data, root, columns, layout, folder, listed), classes
 
-# %% ../../nbs/01_data.ipynb #f81b1e2d
+# %% ../../nbs/01_data.ipynb #33d96e24
 def _as_spelt_on_disk(file: str) -> str:
     """macOS and Linux compose accents differently, and an archive keeps whichever made it."""
     if file.isascii() or os.path.exists(file):
@@ -64,12 +101,13 @@ def _as_spelt_on_disk(file: str) -> str:
 
 def _stamp(file: str) -> tuple[str, int, str]:
     """The file's real spelling, its stamp and its problem."""
-    file = _as_spelt_on_disk(file)
+    path = _as_spelt_on_disk(on_disk(file))
+    file = storable(path)
     try:
-        found = os.stat(file)
+        found = os.stat(path)
     except (OSError, ValueError):
         return file, 0, PROBLEMS["missing"]
-    readable = stat.S_ISREG(found.st_mode) and os.access(file, os.R_OK)
+    readable = stat.S_ISREG(found.st_mode) and os.access(path, os.R_OK)
     stamp = key_of(os.fsencode(f"{file} {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"))
     return file, stamp, "" if readable else PROBLEMS["unreadable"]
 
@@ -87,6 +125,7 @@ def _add_stamps(rows: pd.DataFrame) -> bool:
     if described and (problems == PROBLEMS["missing"])[rows["split"] == "train"].all():
         return False
     set_problem(rows, problems != "", problems)
+    set_problem(rows, rows["length"] == 0, PROBLEMS["empty"])  # it would share its stamp with the next picture
     return True
 
 
@@ -100,7 +139,10 @@ def _check_images(run: Run, rows: pd.DataFrame) -> None:
         loader = DataLoader(dataset, 64, num_workers=workers, collate_fn=inspect, generator=generator)
         return ((positions[64 * n : 64 * n + 64], [records]) for n, records in enumerate(loader))
 
-    [records] = fill([cache_folder(run, "checks", {}, inspect)], rows["stamp"].to_numpy()[present], compute, "Checking")
+    folder, keys = cache_folder(run, "checks", {}, inspect), rows["stamp"].to_numpy()[present]
+    [records] = fill([folder], keys, compute, "Checking")
+    if (failed := records.read(slice(None), "problem") != b"").any():
+        [records] = fill([folder], np.where(failed, keys ^ time.time_ns(), keys), compute, "Checking")
     found = records.read(slice(None), "problem").astype(str)
     rows.loc[present, "problem"] = pd.Series(found).map({"": "", **PROBLEMS}).to_numpy()
     good = np.flatnonzero(found == "")
@@ -109,7 +151,7 @@ def _check_images(run: Run, rows: pd.DataFrame) -> None:
     if len(good):
         rows.loc[present[good], "group"] = picture_groups(records, good, Sources(rows, present[good]))
 
-# %% ../../nbs/01_data.ipynb #7878cf53
+# %% ../../nbs/01_data.ipynb #80c6f110
 def _stop_if_mostly_rejected(rows: pd.DataFrame, root: Path) -> None:
     # Captions that name no class are expected in bulk, and count only if nothing else is left.
     judged = rows[~rows["problem"].str.startswith("its text names")]
@@ -124,10 +166,11 @@ def _stop_if_mostly_rejected(rows: pd.DataFrame, root: Path) -> None:
                 name = Path(example["file"]).name
                 seen = next((Path(folder, name) for folder, _, files in os.walk(root) if name in files), None)
                 hint = f"Paths start from the table's folder, so one should be at {example['file']}."
-                hint += f" There is a file of that name at {seen}." if seen else " Has the download finished?"
+                hint += f" There is a file of that name at {seen}." if seen else " Is the download whole and unpacked?"
+                hint += " If they start from another folder, name it with images=."
             raise UserError(f"{len(bad):,} of {len(part):,} {split} rows cannot be used, mostly: {reason}. {hint}")
 
-# %% ../../nbs/01_data.ipynb #d47da7e6
+# %% ../../nbs/01_data.ipynb #8566dbf1
 def assign_uses(rows: pd.DataFrame) -> pd.DataFrame:
     """Add `use`, and `fault` for training rows that are placeholders, duplicates or leaks."""
     split, group = rows["split"], rows["group"]
@@ -137,7 +180,7 @@ def assign_uses(rows: pd.DataFrame) -> pd.DataFrame:
     use[(fault == "leak") | ((use == "val") & group.isin(group[use == "test"]))] = "none"
 
     def pictures(where: pd.Series) -> pd.DataFrame:
-        return rows[where].sort_values(["label", "content"]).drop_duplicates("group")
+        return rows[where].sort_values(["label", "content", "group"]).drop_duplicates("group")
 
     if not (use == "test").any():
         use[(use == "val") & group.isin(pictures(use == "val")["group"].iloc[1::2])] = "test"
@@ -149,19 +192,28 @@ def assign_uses(rows: pd.DataFrame) -> pd.DataFrame:
             use[held] = np.where(fault[held] == "", needed, "none")
     return rows.assign(use=use, fault=fault)
 
-# %% ../../nbs/01_data.ipynb #0c26655a
-def _build(folder: Path, run: Run, root: Path, rows: pd.DataFrame, listed: pd.DataFrame, has_images: bool) -> None:
-    rows = rows.assign(content=np.int64(0), width=np.int32(0), height=np.int32(0), group=pd.factorize(rows["file"])[0])
-    if not has_images:
-        rows["content"] = rows["group"]
+# %% ../../nbs/01_data.ipynb #9d90ba60
+def _publish_rejected(run: Run, rejected: pd.DataFrame, left: pd.DataFrame) -> pd.DataFrame:
+    both = pd.concat([rejected, left], ignore_index=True)
+    write_csv(both, run.folder / "rejected.csv")
+    return both
+
+
+def _build(
+    folder: Path, run: Run, root: Path, rows: pd.DataFrame, listed: pd.DataFrame, left: pd.DataFrame, has_images: bool
+) -> None:
+    rows = rows.assign(content=np.int64(0), width=np.int32(0), height=np.int32(0), group=np.int64(0))
+    if not has_images:  # the text stands in for the content, so that the order of the rows decides nothing
+        text = pd.util.hash_pandas_object(rows[[*TEXT, "rank"]], index=False).astype(np.int64)
+        rows["content"] = text.groupby(rows["file"]).transform("min")
+        rows["group"] = rows.groupby(["content", "file"]).ngroup()
     elif (rows["problem"] == "").any():
         _check_images(run, rows)
     trained = set(rows["label"][(rows["split"] == "train") & (rows["problem"] == "")])
     if trained:
         set_problem(rows, ~rows["label"].isin({*trained, ""}), "no training image has its label")
     rejected = rows[rows["problem"] != ""].rename(columns={"problem": "reason"})[["image", "reason"]]
-    write_csv(rejected, folder / "rejected.csv")
-    run.publish(folder / "rejected.csv", "rejected.csv")
+    _publish_rejected(run, rejected, left)  # now, since it explains any stop below
     _stop_if_mostly_rejected(rows, root)
     require(
         len(trained) > 1 or not has_images,
@@ -178,7 +230,7 @@ def _build(folder: Path, run: Run, root: Path, rows: pd.DataFrame, listed: pd.Da
     key = digest(hash_table(manifest[["content", "label", "use"]]), classes["label"].tolist())
     write_json(folder / "crawl.json", {"key": key})
 
-# %% ../../nbs/01_data.ipynb #1b16e970
+# %% ../../nbs/01_data.ipynb #bb0b62f3
 def hash_table(table: pd.DataFrame) -> str:
     return digest(list(table.columns), pd.util.hash_pandas_object(table, index=False).to_numpy())
 
@@ -189,52 +241,61 @@ def load_crawl(
     *,
     columns: str | Mapping[str, str] | None = None,
     subset: str | None = None,
+    layout: str | None = None,
+    images: str | Path | None = None,
     root: str | Path = ".",
     force: bool = False,
 ) -> Crawl:
-    """Read and check a crawl. `root` is where the paths in a DataFrame start."""
+    """Read and check a crawl.
+
+    `layout` picks a reading where several fit, `images` is the pictures' folder, and `root` is where the paths in a
+    DataFrame start.
+    """
     if not isinstance(data, pd.DataFrame):
         require(
             str(data) and (data in ("demo", *CIFAR_NAMES) or Path(data).expanduser().exists()),
             f"There is no file or folder at {Path(data).absolute()}. Give the path of a crawl, "
             f"or one of demo, {', '.join(CIFAR_NAMES)}.",
         )
-    names = parse_columns(columns)
+    names, layout = parse_columns(columns), choose(layout.lower(), LAYOUTS, "layout") if layout else None
     run = Run(run_dir or default_run_dir("table" if isinstance(data, pd.DataFrame) else data))
-    home, listing, classes = _list(run, data, names, subset, Path(root).absolute())
-    lacking = [theirs for ours, theirs in names.items() if ours not in listing]
-    require(
-        not lacking, f"columns names {lacking}, which the crawl does not have. It has {', '.join(listing.columns)}."
-    )
-    rows, classes = tidy(listing, classes)
-    has_images = _add_stamps(rows)
+    (run.folder / "outputs").mkdir(exist_ok=True)  # by which a run folder inside the crawl is known
+    home, reading, classes = _list(run, data, names, subset, Path(root).absolute(), layout, images)
+    lacking = [theirs for ours, theirs in names.items() if ours not in reading.rows]
+    require(not lacking, f"columns names {lacking}, which the crawl does not have. It has {', '.join(reading.rows)}.")
+    rows, classes = tidy(reading.rows, classes)
+    left, has_images = pd.concat([reading.left, drop_garbled_text(rows)]), _add_stamps(rows)
+    options = {"subset": subset, "layout": layout, "images": images and storable(str(images))}
     folder = run.output(
         "manifest",
-        {"rows": hash_table(rows), "classes": hash_table(classes)},
+        {"rows": hash_table(rows), "classes": hash_table(classes), "heic": bool(find_spec("pillow_heif"))},
         _build,
-        lambda to: _build(to, run, home, rows, classes, has_images),
-        notes={"data": home, "columns": names, "subset": subset},
+        lambda to: _build(to, run, home, rows, classes, left, has_images),
+        notes={"data": storable(str(home)), "columns": names, **options},
         force=force,
     )
-    for name in ("manifest.parquet", "rejected.csv"):
-        run.publish(folder / name, name)
-    manifest, classes, rejected = (
-        pd.read_parquet(folder / f"{n}.parquet") for n in ("manifest", "classes", "rejected")
-    )
+    manifest, classes, rejected = (read_stored(folder / f"{n}.parquet") for n in ("manifest", "classes", "rejected"))
+    run.publish(folder / "manifest.parquet", "manifest.parquet")
+    rejected = _publish_rejected(run, rejected, left)
     simulated = isinstance(data, str) and data == "demo"
     key = read_json(folder / "crawl.json")["key"]
-    origin = {} if isinstance(data, pd.DataFrame) else {"data": str(data)}
-    origin |= {"run_dir": str(run_dir or ""), "subset": subset or "", "columns": ",".join(map("=".join, names.items()))}
-    origin = {name: value for name, value in origin.items() if value}
-    return Crawl(run, folder, home, manifest, classes, rejected, key, has_images, simulated, origin)
+    origin = {} if isinstance(data, pd.DataFrame) else {"data": storable(str(data))}
+    given = {"run_dir": run_dir, **options, "columns": ",".join(map("=".join, names.items()))}
+    origin |= {name: str(value) for name, value in given.items() if value}
+    how = f"{reading.about} (layout={reading.layout})"
+    return Crawl(run, folder, home, manifest, classes, rejected, key, has_images, simulated, origin, how)
 
-
+# %% ../../nbs/01_data.ipynb #a5d8e032
 def describe_crawl(crawl: Crawl) -> str:
     uses, faults = crawl.manifest["use"].value_counts(), crawl.manifest["fault"].value_counts()
-    kind = "Simulated crawl" if crawl.simulated else "Crawl"
+    kind, counts = "Simulated crawl" if crawl.simulated else "Crawl", crawl.training["label"].value_counts()
     lines = [f"{kind}: {len(crawl.manifest):,} rows, {len(crawl.classes):,} classes."]
+    lines.append(f"  Read as {crawl.layout}.")
+    lines.append(f"  Classes: {some_names([f'{name} ({counts.get(name, 0):,})' for name in crawl.classes], 200)}")
+    if len(odd := crawl.manifest["image"][crawl.manifest["image"].str.count(UNDECODED) > 0]):
+        lines.append(f"  {len(odd):,} were read though their names are not UTF-8, such as {odd.iloc[0]}")
     if not crawl.has_images:
-        return f"{lines[0]} None of its images is on disk, so it can only be scored by text and rank."
+        return "\n".join([*lines, "  None of its images is on disk, so it can only be scored by text and rank."])
     jobs = {"train": "for training", "val": "for validation", "test": "for testing", "submit": "have no label"}
     for use, job in jobs.items():
         if use in uses:

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Images', 'Answer', 'list_images', 'NewImages', 'Classifier', 'load_classifier']
 
-# %% ../../nbs/06_ensemble/3_classifier.ipynb #ece9b822
+# %% ../../nbs/06_ensemble/3_classifier.ipynb #77f66b33
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,20 +16,20 @@ from PIL import Image
 
 from ..core.device import pick_device
 from ..core.distributed import SPREAD_FROM, available, process_group, spread
-from ..core.images import SUFFIXES, Source
+from ..core.images import Source, storable
 from ..core.loader import cut_view, view_batches
 from ..core.model import Model, Predictor, by_crops, crop_features, view_of
 from ..core.params import UserError, require
 from ..core.published import published_results
 from ..core.store import Array, progress
-from ..data.formats import walk
+from ..data.files import list_files
 from .fusion import retrieve
 from .members import Retrieval, open_ensemble
 from .onnx import plain_members, write_onnx
 
 Images = str | Path | Image.Image | Iterable[str | Path | Image.Image]
 
-# %% ../../nbs/06_ensemble/3_classifier.ipynb #7f47c8c4
+# %% ../../nbs/06_ensemble/3_classifier.ipynb #e4c5df04
 def list_images(images: Images) -> list[Source]:
     """Paths and Pillow images, with each folder replaced by the images under it."""
     found: list[Source] = []
@@ -37,9 +37,10 @@ def list_images(images: Images) -> list[Source]:
         if isinstance(item, Image.Image):
             found.append(item)
         elif Path(item).is_dir():
-            inside = [path for path in walk(Path(item)) if path.suffix.lower() in SUFFIXES]
-            require(inside, f"There are no images in {item}. Those that count end in {', '.join(SUFFIXES)}.")
-            found += inside
+            files = list_files(Path(item))
+            inside = files["image"][files["kind"].isin(["picture", "archive", "folder"])]
+            require((files["kind"] == "picture").any(), f"There are no images in {item}. Archives must be unpacked.")
+            found += [Path(item, name) for name in inside]
         else:
             require(Path(item).exists(), f"There is no file or folder at {item}. Check the path.")
             found.append(item)
@@ -73,7 +74,7 @@ class NewImages:
         queries = torch.cat([crop_features(network, pixels)[:, 0] for pixels in batches]).cpu().numpy()
         return retrieve(queries, bank["vectors"], bank["labels"], len(model.classes))
 
-# %% ../../nbs/06_ensemble/3_classifier.ipynb #751a31b5
+# %% ../../nbs/06_ensemble/3_classifier.ipynb #188cf047
 Answer = tuple[str, float, str]  # a label and its confidence, or why there is none
 
 
@@ -117,7 +118,7 @@ class Classifier:
             answers = [answer for part in spread(share, Path(), device) for answer in part]
         else:
             answers = self._answers(sources, skip_unreadable)
-        names = [str(i if isinstance(source, Image.Image) else source) for i, source in enumerate(sources)]
+        names = [storable(str(i if isinstance(source, Image.Image) else source)) for i, source in enumerate(sources)]
         rows = [(name, *answer[:2]) for name, answer in zip(names, answers, strict=True)]
         table = pd.DataFrame(rows, columns=["image", "label", "confidence"])
         table.attrs["unreadable"] = {name: answer[2] for name, answer in zip(names, answers, strict=True) if answer[2]}

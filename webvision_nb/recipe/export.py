@@ -3,34 +3,40 @@
 # %% auto #0
 __all__ = ['cleaned_table', 'folder_names', 'export_data']
 
-# %% ../../nbs/11_recipe/5_export.ipynb #b0ebe520
+# %% ../../nbs/11_recipe/5_export.ipynb #b91e47d4
 import io
 import json
 import os
 import re
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from PIL import Image, UnidentifiedImageError
 
+from ..core.cache import key_of
 from ..core.crawl import Sources
-from ..core.images import FORMATS, ImageError, decode, read_bytes
+from ..core.images import ImageError, decode, identify, read_bytes
 from ..core.params import UserError, require
 from ..core.store import atomic, progress
-from ..core.tables import TEXT, write_csv
+from ..core.tables import TEXT, read_stored, write_csv
 
-# %% ../../nbs/11_recipe/5_export.ipynb #5cb42445
+# %% ../../nbs/11_recipe/5_export.ipynb #20b08ba7
 def cleaned_table(run_dir: Path) -> pd.DataFrame:
     require((run_dir / "scores.parquet").is_file(), f"{run_dir} holds no scores yet. Make them with `webvision run`.")
-    rows, scores = (pd.read_parquet(run_dir / f"{name}.parquet") for name in ("manifest", "scores"))
+    rows, scores = (read_stored(run_dir / f"{name}.parquet") for name in ("manifest", "scores"))
     train = rows[rows["split"] == "train"]
     same = all(np.array_equal(train[name], scores[name]) for name in ("image", "label"))
     require(same, f"The crawl has changed since {run_dir} was scored. Run it again.")
+    scored = run_dir / "outputs" / scores.attrs.get("settings", {}).get("manifest", "") / "manifest.parquet"
+    if scored.is_file() and train["width"].any():
+        before = read_stored(scored, ["content", "fault"])[: len(train)]
+        changed = train["image"][(train["content"] != before["content"]) | (train["fault"] != before["fault"])]
+        require(changed.empty, f"{changed.min()}, or a copy of it, changed since {run_dir} was scored. Run it again.")
     new_labels = scores["suggested_label"].where(scores.get("overruled", pd.Series(False, scores.index)))
     if (run_dir / "cleaned.parquet").is_file():
-        cleaned = pd.read_parquet(run_dir / "cleaned.parquet")
+        cleaned = read_stored(run_dir / "cleaned.parquet")
         new_labels = cleaned["new_label"] if cleaned.attrs["scores"] == scores.attrs["output"] else new_labels
     rows = rows.assign(original_label=rows["label"], label=new_labels.reindex(rows.index).fillna(rows["label"]))
     wanted = (scores["keep"] | new_labels.notna()).reindex(rows.index, fill_value=True) & (rows["label"] != "")
@@ -40,7 +46,19 @@ def cleaned_table(run_dir: Path) -> pd.DataFrame:
     wanted &= ~(moved & repeated.reindex(rows.index, fill_value=False))
     return rows.assign(score=scores["score"])[wanted & ((rows["split"] == "train") | (rows["use"] != "none"))]
 
-# %% ../../nbs/11_recipe/5_export.ipynb #d1b9b188
+# %% ../../nbs/11_recipe/5_export.ipynb #2a9676e3
+def _scored_contents(table: pd.DataFrame) -> Iterator[bytes]:
+    sources = Sources(table, np.arange(len(table)))
+    for place, key in enumerate(progress(table["content"], "Exporting")):
+        advice = "since it was scored. Run the crawl again, from where it is now, and then export."
+        try:
+            content = read_bytes(sources[place])
+        except ImageError as error:
+            raise UserError(f"{sources[place][0]} has moved or changed ({error}) {advice}") from error
+        require(key_of(content) == key, f"{sources[place][0]} has changed {advice}")
+        yield content
+
+# %% ../../nbs/11_recipe/5_export.ipynb #a600aba4
 def folder_names(labels: list[str]) -> dict[str, str]:
     names: dict[str, str] = {}
     taken = {"con", "prn", "aux", "nul"}
@@ -54,30 +72,22 @@ def folder_names(labels: list[str]) -> dict[str, str]:
     return names
 
 
-def _copy_image(source: tuple[str, int, int], stem: Path) -> None:
+def _copy_image(content: bytes, stem: Path) -> None:
     """timm reads only JPEG and PNG, and ignores rotation and transparency, so anything else is converted."""
-    try:
-        content = read_bytes(source)
-        with Image.open(io.BytesIO(content), formats=[name for name in FORMATS if name in Image.OPEN]) as image:
-            plain = image.mode in ("RGB", "L") and not image.has_transparency_data and image.getexif().get(274, 1) == 1
-            suffix = {"JPEG": ".jpg", "PNG": ".png"}.get(image.format or "") if plain else None
-        if suffix:
-            stem.with_suffix(suffix).write_bytes(content)
-        else:
-            decode(content)[0].save(stem.with_suffix(".png"))
-    except (ImageError, UnidentifiedImageError) as error:
-        raise UserError(f"Cannot use {source[0]}: {error}. Has the crawl moved? Then run it again first.") from error
+    with identify(io.BytesIO(content)) as image:
+        plain = image.mode in ("RGB", "L") and not image.has_transparency_data and image.getexif().get(274, 1) == 1
+        suffix = {"JPEG": ".jpg", "PNG": ".png"}.get(image.format or "") if plain else None
+    if suffix:
+        stem.with_suffix(suffix).write_bytes(content)
+    else:
+        decode(content)[0].save(stem.with_suffix(".png"))
 
 
 def _write_folders(table: pd.DataFrame, folder: Path) -> None:
     names, splits = folder_names(table["label"].unique().tolist()), table["split"].replace("val", "validation")
-    sources = Sources(table, np.arange(len(table)))
-    Image.init()
-    for place, (row, split, label) in enumerate(
-        progress(zip(table.index, splits, table["label"], strict=True), "Copying", len(table))
-    ):
+    for row, split, label, content in zip(table.index, splits, table["label"], _scored_contents(table), strict=True):
         (folder / split / names[label]).mkdir(parents=True, exist_ok=True)
-        _copy_image(sources[place], folder / split / names[label] / f"{row:08}")
+        _copy_image(content, folder / split / names[label] / f"{row:08}")
     write_csv(pd.DataFrame(names.items(), columns=["label", "folder"]), folder / "class_names.csv")
     (folder / "class_map.txt").write_text("".join(f"{name}\n" for name in sorted(names.values())), encoding="utf-8")
     files = [{"split": split, "path": f"{split}/**"} for split in splits.unique()]
@@ -85,7 +95,7 @@ def _write_folders(table: pd.DataFrame, folder: Path) -> None:
         f"---\nconfigs: {json.dumps([{'config_name': 'default', 'data_files': files}])}\n---\n"
     )
 
-# %% ../../nbs/11_recipe/5_export.ipynb #cf5b7210
+# %% ../../nbs/11_recipe/5_export.ipynb #7d8f2199
 def export_data(run_dir: str | Path, out: str | Path) -> int:
     """Write the cleaned data as a `.csv` or `.parquet` table, or else as class folders. Returns its rows."""
     out = Path(os.path.abspath(Path(out).expanduser()))
@@ -94,7 +104,9 @@ def export_data(run_dir: str | Path, out: str | Path) -> int:
     table = cleaned_table(Path(run_dir).expanduser())
     if out.suffix.lower() in (".csv", ".parquet"):
         require((table["length"] < 0).all(), "This crawl's images are inside archives. Export class folders instead.")
-        extras = [name for name in TEXT if (table[name] != "").any()]
+        for _ in _scored_contents(table[table["width"] > 0]):  # a crawl that was scored without images has no widths
+            pass
+        extras = [name for name in (*TEXT, "source") if (table[name] != "").any()]
         if table["rank"].notna().any():
             extras.append("rank")
         table = table.assign(image=table["file"])[["image", "label", "split", "original_label", "score", *extras]]
