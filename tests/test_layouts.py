@@ -166,6 +166,12 @@ TABLES = {
         },
     ),
     "captions only": (inside("owl,tern"), {"metadata.csv": lines("file_name,text", "owl/p1.jpg,at dusk")}),
+    "flags beside captions": (
+        inside("owl,tern"),
+        {"metadata.csv": lines("file_name,text,day,night", "owl/p1.jpg,x,0,1", "tern/p1.jpg,y,1,0")},
+    ),
+    "an empty class list": (inside("owl,tern"), {"classes.csv": "label\n"}),
+    "shards in class folders": ([f"{name}/00000/0000000{n}.jpg" for name in ("owl", "tern") for n in range(4)],),
     "class names only": (inside("owl,tern"), {"labels.csv": lines("id,label", "0,owl", "1,tern")}),
     "lists": (
         eight("x"),
@@ -208,6 +214,15 @@ def test_a_table_and_folders_that_disagree_ask(root):
         load(root)
     assert load(root, layout="table").classes == ["owl", "tern"]
     assert load(root, layout="folders").classes == ["autumn", "spring"]
+
+
+@pytest.mark.parametrize("header", ["id,species", "Foto,Art"])
+def test_a_table_of_labels_that_cannot_be_used_puts_the_folders_in_doubt(root, header):
+    save(root, [*eight("spring")[:4], *eight("autumn")[4:]])
+    save(root, {"train_labels.csv": lines(header, *labelled("{}"))})
+    with pytest.raises(UserError, match="train_labels.csv may hold the labels.*columns="):
+        load(root)
+    assert counts(load(root, columns=dict(zip(("image", "label"), header.split(","), strict=True)))) == BIRDS
 
 
 def test_sidecars_and_folders_that_disagree_ask(root):

@@ -92,7 +92,7 @@ def fold_label(label: str) -> str:
     text = re.sub(r"_|(?<=[^\W\d])-(?=[^\W\d])", " ", text).strip(" .,;:!?'\"‘’“”。")
     return re.sub(r"^(\d+)\.0+$", r"\1", " ".join(text.split())) or label
 
-# %% ../../nbs/core/tables.ipynb #741acbff
+# %% ../../nbs/core/tables.ipynb #255e5e43
 def _find_header(path: Path, known: set[str]) -> tuple[int, str]:
     with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
         head = list(islice(file, 50))
@@ -113,28 +113,31 @@ def _find_header(path: Path, known: set[str]) -> tuple[int, str]:
 def _swallowed_rows(cells: pd.DataFrame, separator: str) -> list[str]:
     """Lines inside a quoted cell that look like rows of the table."""
     picture = rf"(?i)[^:]*\.(?:{'|'.join(suffix[1:] for suffix in SUFFIXES)})\s*"
+    gap, width = re.escape(separator), cells.shape[1]
     for column in cells:
-        long = cells[column][cells[column].str.contains(rf"[\r\n].*{re.escape(separator)}")]
+        long = cells[column][cells[column].str.contains(rf"[\r\n].*{gap}")]
         if long.empty:
             continue
-        lines = long.str.split(r"[\r\n]+", regex=True).str[1:].explode(ignore_index=True).astype(STRING)
-        fields = lines.str.split(separator, n=cells.shape[1], expand=True, regex=False).reindex(columns=cells.columns)
-        fields, count = fields.astype(STRING).fillna(""), lines.str.count(re.escape(separator)) + 1
+        further = pc.split_pattern_regex(pa.array(long.str.replace(r"^[^\r\n]*", "", regex=True)), r"[\r\n]+")
+        lines = pd.Series(pd.arrays.ArrowStringArray(pc.list_flatten(further)))
+        count = lines.str.count(gap) + 1
+        starts_like_row = lines.str.contains(rf"^[^\s{gap}]*[\d.][^\s{gap}]*{gap}") | (separator == "\t")
         for other in cells.columns.drop(column):
-            found = (count == cells.shape[1]) & (fields[other] != "") & among(fields[other], cells[other])
-            found &= fields[0].str.contains(r"^\S*[\d.]\S*$") | (separator == "\t")  # prose has no such start
+            field = extract_text(lines, rf"^(?:[^{gap}]*{gap}){{{other}}}(?P<field>[^{gap}]*)")["field"].fillna("")
+            found = (count == width) & starts_like_row & (field != "") & among(field, cells[other])
             if cells[other][:100].str.fullmatch(picture).any():
-                found |= (count > 1) & fields[other].str.fullmatch(picture)
+                found |= (count > 1) & field.str.fullmatch(picture)
             if found.any():
                 return lines[found].tolist()
     return []
 
-# %% ../../nbs/core/tables.ipynb #72f84681
+# %% ../../nbs/core/tables.ipynb #49371c29
 def _read_cells(path: Path, skipped: int, separator: str, quoting: int) -> pd.DataFrame:
     # The header is read as a row, so that a row longer than it is an error and shifts no column.
     options = {"header": None, "dtype": object, "na_filter": False, "skipinitialspace": True, "quoting": quoting}
-    cells = pd.read_csv(path, sep=separator, skiprows=skipped, encoding_errors="surrogateescape", **options)
-    return pd.DataFrame({number: text_column(column) for number, column in cells.items()})
+    options |= {"sep": separator, "skiprows": skipped, "encoding_errors": "surrogateescape"}
+    with pd.read_csv(path, chunksize=1 << 20, **options) as parts:
+        return pd.concat(pd.DataFrame({name: text_column(part[name]) for name in part}) for part in parts)
 
 
 def _read_delimited(path: Path, known: set[str]) -> pd.DataFrame:

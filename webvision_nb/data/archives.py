@@ -4,7 +4,7 @@
 __all__ = ['PACKED', 'first_pictures', 'pack', 'index_members', 'image_column', 'index_parquet', 'list_archive',
            'archive_readings', 'some_names']
 
-# %% ../../nbs/01_data/03_archives.ipynb #c3ab11fc
+# %% ../../nbs/01_data/03_archives.ipynb #acf5b216
 import io
 import lzma
 import posixpath
@@ -35,7 +35,15 @@ from webvision_nb.core.tables import (
     standardise,
 )
 from .files import ARCHIVE_SUFFIXES, Columns, is_hidden, kind_of, left_out, with_sidecars
-from .folders import Reading, column_or_blank, folder_readings, has_text, split_of
+from webvision_nb.data.folders import (
+    FOLDER_LAYOUTS,
+    Reading,
+    column_or_blank,
+    folder_readings,
+    has_text,
+    promises_labels,
+    split_of,
+)
 
 PACKED = "images.bin"
 
@@ -177,7 +185,7 @@ def list_archive(
     packed = rows.pop("packed").eq(True)
     return rows.assign(file=pd.Series(file, rows.index, STRING).mask(packed, storable((folder / PACKED).as_posix())))
 
-# %% ../../nbs/01_data/03_archives.ipynb #c67544be
+# %% ../../nbs/01_data/03_archives.ipynb #dd001103
 def archive_readings(
     run: Run, paths: dict[str, Path], columns: Columns, layout: str | None, has_classes: bool
 ) -> list[Reading]:
@@ -189,8 +197,8 @@ def archive_readings(
         aside = rows.pop("reason")
         left.append(left_out(rows["image"][aside.notna()], aside.dropna()))
         rows = rows[aside.isna()].astype({"image": STRING})
-        is_bare = not (rows["image"].str.contains("/").any() or "label" in rows or has_text(rows))
-        if is_bare:
+        is_flat = not (rows["image"].str.contains("/").any() or "label" in rows)
+        if is_flat and not (has_classes and has_text(rows)):
             folder = name[: -next(len(suffix) for suffix in ARCHIVE_SUFFIXES if name.lower().endswith(suffix))]
         else:
             folder = split_of(name) if has_splits else ""
@@ -199,11 +207,15 @@ def archive_readings(
     if pictures.empty:
         return []
     labelled = 2 * (column_or_blank(pictures, "label") != "").sum() > len(pictures)
-    where = some_names(list(paths))
-    return [
-        replace(one, about=f"{one.about}, in {where}", left=pd.concat([one.left, *left]), archives=frozenset(paths))
-        for one in folder_readings(pictures, layout, labelled, has_classes)
-    ]
+    unread, doubt = pd.concat(left), ""
+    tables = [name for name in unread["image"] if kind_of(name) == "table" and promises_labels(name)]
+    if tables and not (labelled or layout in FOLDER_LAYOUTS):
+        doubt = f"{tables[0]} may hold the labels, and is read only if you unpack its archive"
+    readings = []
+    for one in folder_readings(pictures, layout, labelled, has_classes):
+        one = replace(one, about=f"{one.about}, in {some_names(list(paths))}", archives=frozenset(paths))
+        readings.append(replace(one, left=pd.concat([one.left, unread]), doubt=doubt or one.doubt))
+    return readings
 
 
 def some_names(names: list[str], most: int = 4) -> str:

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['assign_uses', 'hash_table', 'load_crawl', 'describe_crawl']
 
-# %% ../../nbs/01_data.ipynb #cedf33ec
+# %% ../../nbs/01_data.ipynb #173e42a5
 import os
 import stat
 import time
@@ -24,7 +24,7 @@ from ..core.images import PROBLEMS, UNDECODED, on_disk, storable
 from ..core.loader import worker_count
 from ..core.params import UserError, choose, require
 from ..core.store import Array, Run, default_run_dir, digest, progress, read_json, write_json
-from ..core.tables import TEXT, fold_label, parse_columns, read_stored, write_csv
+from ..core.tables import STRING, TEXT, fold_label, parse_columns, read_stored, write_csv
 from .archives import some_names
 from .cifar import CIFAR_NAMES, fetch_cifar, is_cifar, list_cifar
 from .demo import simulate
@@ -87,7 +87,7 @@ def _list(
     folder, listed = _pictures_folder(images, root) if images else None, set(map(fold_label, classes["label"]))
     return root, read_layout(run, data, root, columns, layout, folder, listed), classes
 
-# %% ../../nbs/01_data.ipynb #33d96e24
+# %% ../../nbs/01_data.ipynb #030ad738
 def _as_spelt_on_disk(file: str) -> str:
     """macOS and Linux compose accents differently, and an archive keeps whichever made it."""
     if file.isascii() or os.path.exists(file):
@@ -107,7 +107,7 @@ def _stamp(file: str) -> tuple[str, int, str]:
         found = os.stat(path)
     except (OSError, ValueError):
         return file, 0, PROBLEMS["missing"]
-    readable = stat.S_ISREG(found.st_mode) and os.access(path, os.R_OK)
+    readable = stat.S_ISREG(found.st_mode) and (found.st_mode & 0o444 == 0o444 or os.access(path, os.R_OK))
     stamp = key_of(os.fsencode(f"{file} {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"))
     return file, stamp, "" if readable else PROBLEMS["unreadable"]
 
@@ -192,9 +192,9 @@ def assign_uses(rows: pd.DataFrame) -> pd.DataFrame:
             use[held] = np.where(fault[held] == "", needed, "none")
     return rows.assign(use=use, fault=fault)
 
-# %% ../../nbs/01_data.ipynb #9d90ba60
+# %% ../../nbs/01_data.ipynb #4ab28dc7
 def _publish_rejected(run: Run, rejected: pd.DataFrame, left: pd.DataFrame) -> pd.DataFrame:
-    both = pd.concat([rejected, left], ignore_index=True)
+    both = pd.concat([rejected.astype(STRING), left], ignore_index=True)
     write_csv(both, run.folder / "rejected.csv")
     return both
 

@@ -4,10 +4,11 @@
 __all__ = ['Columns', 'ARCHIVE_SUFFIXES', 'OTHER_PICTURES', 'KINDS', 'RUN_FILES', 'RUN_FOLDERS', 'Entry', 'kind_of', 'is_hidden',
            'list_files', 'stored_folder', 'of_kind', 'real_files', 'unlisted', 'left_out', 'with_sidecars']
 
-# %% ../../nbs/01_data/01_files.ipynb #3e9931ba
+# %% ../../nbs/01_data/01_files.ipynb #a870e5d0
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
@@ -31,7 +32,7 @@ from webvision_nb.core.tables import (
 
 Columns = Mapping[str, str]
 
-# %% ../../nbs/01_data/01_files.ipynb #d64f1c2c
+# %% ../../nbs/01_data/01_files.ipynb #ac285b7f
 ARCHIVE_SUFFIXES = (".tar", ".zip", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 OTHER_PICTURES = (".jpe", ".heic", ".heif", ".jxl", ".jp2", ".svg", ".ico", ".psd", ".tga", ".dcm", ".cr3", ".raf")
 KINDS = {
@@ -55,16 +56,16 @@ def is_hidden(name: str) -> bool:
     return name.startswith((".", "@eaDir", "__MACOSX"))
 
 
-def _kind_by_content(entry: os.DirEntry[str]) -> str:
+def _kind_by_content(entry: os.DirEntry[str], otherwise: str) -> str:
     try:
         if not entry.is_file():  # a link that leads nowhere may have led to pictures
             return "other" if os.path.exists(entry) else "picture"
         with open(entry, "rb") as file:
-            return "picture" if is_picture(file) else "other"
+            return "picture" if is_picture(file) else otherwise
     except OSError:
         return "picture"  # so that it is reported
 
-# %% ../../nbs/01_data/01_files.ipynb #a1ffda39
+# %% ../../nbs/01_data/01_files.ipynb #e4aa6bec
 RUN_FILES = ("manifest.parquet", "scores.parquet", "cleaned.parquet", "rejected.csv", "overrules.csv", "submission.zip")
 RUN_FOLDERS = ("outputs", "cache", "models", "ensembles", "scores", "tricks", "notebooks")
 Entry = tuple[str, str, str]  # a name from the root, a kind, and why it is set aside
@@ -78,15 +79,18 @@ def _walk(folder: str, prefix: str, above: frozenset[Path], reason: str, ours: b
         yield prefix, "folder", "folder cannot be read"
         return
     names, folders = {entry.name for entry in entries}, []
+    keys = Counter(name.partition(".")[0] for name in names)
     is_run = "run.json" in names and ("outputs" in names or "notebooks" in names)
     if prefix and {"class_names.csv", "class_map.txt"} <= names:
         reason = reason or "part of an export that was saved inside the crawl"
     for entry in entries:
         aside = reason or ("hidden" if is_hidden(entry.name) else "")
-        if entry.is_dir() if not entry.is_symlink() else os.path.isdir(entry):
+        if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # a link may lead round in a circle
             folders.append((entry, aside))
             continue
-        kind = kind_of(entry.name) or ("other" if aside or ours else _kind_by_content(entry))
+        kind = kind_of(entry.name)
+        if not kind or (kind == "sidecar" and keys[entry.name.partition(".")[0]] == 1):
+            kind = "other" if aside or ours else _kind_by_content(entry, kind or "other")
         written = ours or (is_run and (bool(prefix) or entry.name in RUN_FILES))
         if kind == "picture" or not (kind == "other" or aside or written):
             yield prefix + storable(entry.name), kind, aside

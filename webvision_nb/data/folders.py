@@ -2,8 +2,8 @@
 
 # %% auto #0
 __all__ = ['FOLDER_LAYOUTS', 'SPLITS', 'STORAGE', 'NOT_CLASSES', 'Paths', 'Reading', 'column_or_blank', 'has_text',
-           'same_classes', 'split_named', 'split_of', 'split_folders', 'with_split', 'ranks_from_names',
-           'folder_readings']
+           'same_classes', 'split_named', 'split_of', 'split_folders', 'with_split', 'promises_labels',
+           'ranks_from_names', 'folder_readings']
 
 # %% ../../nbs/01_data/02_folders.ipynb #b7739bc6
 import re
@@ -57,7 +57,7 @@ def same_classes(folders: pd.Series, labels: pd.Series) -> bool:
     one_to_one = pairs["folder"].is_unique and pairs["label"].is_unique
     return all(fold_label(a) == fold_label(b) for a, b in pairs.to_numpy()) or (numbered and one_to_one)
 
-# %% ../../nbs/01_data/02_folders.ipynb #d0abb1b8
+# %% ../../nbs/01_data/02_folders.ipynb #62583f12
 SPLITS = {
     **dict.fromkeys(("train", "training", "trainval"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
@@ -112,6 +112,11 @@ def with_split(rows: pd.DataFrame, default: str | pd.Series) -> pd.DataFrame:
     given = column_or_blank(rows, "split").str.lower()
     known = map_text(given, lambda name: name and SPLITS[choose(name, SPLITS, "split")])
     return rows.assign(split=known.mask(known == "", default))
+
+
+def promises_labels(name: str) -> bool:
+    """Whether a table's name suggests that it holds the training labels."""
+    return bool(re.search("label|annot|class|train", name.rpartition("/")[2].lower()))
 
 
 def _is_storage(name: str) -> bool:
@@ -205,15 +210,17 @@ def ranks_from_names(names: pd.DataFrame) -> pd.Series:
     runs_on = numbers.dropna().is_unique and names["folder"][numbers.notna()].nunique() > 1
     return numbers.where(from_one.fillna(False) & (not runs_on)).astype(STRING).fillna("")
 
-# %% ../../nbs/01_data/02_folders.ipynb #a56b0da9
+# %% ../../nbs/01_data/02_folders.ipynb #95f13021
 class _Tree:
     """Pictures, and the folders that their `place` puts them in."""
 
-    def __init__(self, pictures: pd.DataFrame) -> None:
+    def __init__(self, pictures: pd.DataFrame, may_be_shards: bool) -> None:
         self.pictures, self.own = pictures.drop(columns="place"), column_or_blank(pictures, "label")
         self.names = extract_text(pictures["place"], r"(?s)^(?:(?P<folder>.*)/)?(?P<stem>[^/]*?)(?:\.[^./]*)?$")
         self.counts = self.names["folder"].value_counts(sort=False)
         paths = {folder: tuple(filter(None, folder.split("/"))) for folder in self.counts.index}
+        if may_be_shards and _are_shards(self.names, has_text(pictures) or (self.own != "").any()):
+            paths = {folder: parts[:-1] for folder, parts in paths.items()}
         self.paths = _unwrapped(paths, split_folders({part for parts in paths.values() for part in parts}))
         seconds = {parts[1] if parts[1:] else "" for parts in self.paths.values() if parts}
         if len(set(split_folders(seconds).values())) > 1 and len(split_folders(seconds)) == len(seconds):
@@ -239,14 +246,14 @@ class _Tree:
         unlabelled = 0 if layout == "sidecars" else ((rows["label"] == "") & (split == "train")).sum()
         return Reading(layout, FOLDER_LAYOUTS[layout], rows[split != ""], left, len(left) + unlabelled, doubt)
 
-# %% ../../nbs/01_data/02_folders.ipynb #f3699d10
+# %% ../../nbs/01_data/02_folders.ipynb #175de51c
 def folder_readings(pictures: pd.DataFrame, layout: str | None, labels_win: bool, has_classes: bool) -> list[Reading]:
     """The readings that fit, or the one that `layout` names.
 
     `labels_win` says that the pictures' own labels, if they have any, come before folders.
     `has_classes` says that there is a `classes.csv`, by which captions can give labels.
     """
-    tree = _Tree(pictures)
+    tree = _Tree(pictures, may_be_shards=layout not in ("classes", "subfolders"))
     if layout in FOLDER_LAYOUTS:
         return [tree.reading(layout)]
     folders, labelled = tree.labels("folders"), (tree.own != "").any()
@@ -257,8 +264,6 @@ def folder_readings(pictures: pd.DataFrame, layout: str | None, labels_win: bool
     only_stores = all(name.isdigit() or name in stores for name in classes)
     one_folder = len(classes) < 2 and not tree.split_doubt and (labelled or has_classes or len(stores) == len(classes))
     if (labelled and labels_win) or (differ and only_stores) or one_folder:
-        return [tree.reading("sidecars")]
-    if _are_shards(tree.names, labelled or has_text(pictures)) and not tree.split_doubt:
         return [tree.reading("sidecars")]
     require(
         not all(re.search(r"(google|flickr)[^/]*/q\d+$", folder) for folder in training if folder),

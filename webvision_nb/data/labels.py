@@ -4,7 +4,7 @@
 __all__ = ['MAX_TEXT', 'MAX_CLASSES', 'read_classes', 'set_problem', 'labels_from_text', 'listed_labels', 'merged_classes',
            'drop_garbled_text', 'tidy']
 
-# %% ../../nbs/01_data/08_labels.ipynb #4bb8a95d
+# %% ../../nbs/01_data/08_labels.ipynb #67b17082
 import ast
 import re
 from collections.abc import Iterable, Mapping
@@ -20,11 +20,12 @@ from ..core.images import UNDECODED
 from ..core.params import choose, require
 from ..core.store import Array
 from ..core.tables import CLASS_COLUMNS, TEXT, fold_label, map_text, read_table, standardise
+from .files import left_out
 
 MAX_TEXT = 100_000
 MAX_CLASSES = 100_000
 
-# %% ../../nbs/01_data/08_labels.ipynb #3a0b7b5e
+# %% ../../nbs/01_data/08_labels.ipynb #35d61d39
 def read_classes(root: Path, columns: Mapping[str, str]) -> pd.DataFrame:
     """The crawl's `classes.csv`, or an empty table."""
     path = next((path for path in root.iterdir() if path.name.lower() == "classes.csv"), None)
@@ -33,7 +34,9 @@ def read_classes(root: Path, columns: Mapping[str, str]) -> pd.DataFrame:
     table = standardise(read_table(path, columns), columns, path.name)
     require("label" in table, f"{path.name} needs a column called label.")
     table = table[table["label"] != ""].drop_duplicates()
-    garbled = table[table.apply(lambda column: column.str.count(UNDECODED) > 0).any(axis=1)]["label"].tolist()
+    garbled = [
+        line[0] for line in table.filter(["label", *CLASS_COLUMNS]).to_numpy() if re.search(UNDECODED, "".join(line))
+    ]
     require(not garbled, f"{path.name} is not UTF-8 text, in the lines for {garbled[:3]}. Save it as CSV UTF-8.")
     twice = table["label"][table["label"].duplicated()].tolist()
     require(not twice, f"{path.name} describes {twice[:3]} more than once. Keep one line for each class.")
@@ -159,7 +162,7 @@ def _ranks(cells: pd.Series) -> Array:
     require(not odd, f"A rank must be a whole number in plain digits, but the rank column holds {odd[:3]}.")
     return pd.to_numeric(text.str.replace(",", ".")).astype("float64").to_numpy()[codes]
 
-# %% ../../nbs/01_data/08_labels.ipynb #1fc8136e
+# %% ../../nbs/01_data/08_labels.ipynb #19f96417
 def drop_garbled_text(rows: pd.DataFrame) -> pd.DataFrame:
     """Empty the cells that are not UTF-8, and return their names with the reason."""
     names = []
@@ -168,7 +171,7 @@ def drop_garbled_text(rows: pd.DataFrame) -> pd.DataFrame:
         if garbled.any():
             names += (f"the {name} of " + rows["image"][garbled]).tolist()
             rows[name] = rows[name].mask(garbled, "")
-    return pd.DataFrame({"image": names, "reason": "not UTF-8 text, so the picture is read without it"}, dtype=str)
+    return left_out(names, "not UTF-8 text, so the picture is read without it")
 
 
 def tidy(listing: pd.DataFrame, classes: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['LAYOUTS', 'pick_reading', 'read_layout']
 
-# %% ../../nbs/01_data/05_layouts.ipynb #444fb85a
+# %% ../../nbs/01_data/05_layouts.ipynb #2bb609bf
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -37,6 +37,7 @@ from webvision_nb.data.folders import (
 )
 from webvision_nb.data.listings import (
     BY_SPLIT,
+    OTHER,
     USUAL,
     Finder,
     Listings,
@@ -63,17 +64,21 @@ def pick_reading(readings: list[Reading], where: Path) -> Reading:
     lines.append("On the command line that is --layout. If one folder holds all the pictures, name it with images=.")
     raise UserError("\n".join(lines))
 
-# %% ../../nbs/01_data/05_layouts.ipynb #99261179
+# %% ../../nbs/01_data/05_layouts.ipynb #82d483f2
+def _folder_labels(names: pd.Series, reading: Reading) -> pd.Series:
+    """The first folder in each name that is one of the reading's classes."""
+    classes, folders = set(map(fold_label, reading.class_names())), names.str.replace("/?[^/]*$", "", regex=True)
+    return map_text(folders, lambda folder: next((p for p in folder.split("/") if fold_label(p) in classes), ""))
+
+
 def _with_the_rest(reading: Reading, pictures: pd.DataFrame, reason: str) -> Reading:
     rows, rest = reading.rows, unlisted(pictures, reading.rows["file"])
     if rest.empty:
         return reading
-    folders = rest["image"].str.replace("/?[^/]*$", "", regex=True)
-    lacking, classes = {"val", "test"} - set(rows["split"].unique()), set(map(fold_label, reading.class_names()))
-    splits = split_folders({folder.partition("/")[0] for folder in folders.unique()})
-    split = map_text(folders, lambda folder: splits.get(folder.partition("/")[0], ""))
-    label = map_text(folders, lambda folder: next((p for p in folder.split("/")[1:] if fold_label(p) in classes), ""))
-    held = split.isin(lacking) & (label != "")
+    parts = extract_text(rest["image"], "(?s)^(?:(?P<top>[^/]*)/)?(?P<below>.*)")
+    split = map_text(parts["top"], split_folders(parts["top"].unique()).get)
+    label = _folder_labels(parts["below"], reading)
+    held = split.isin({"val", "test"} - set(rows["split"].unique())) & (label != "")
     if held.any():
         rows = pd.concat([rows, rest[["image", "file"]].assign(split=split, label=label)[held]], ignore_index=True)
         reading = replace(
@@ -88,10 +93,12 @@ def _with_held_out(reading: Reading, listings: Listings) -> Reading:
     if (held := listings.rows(training=False)).empty:
         return reading
     names = [name for name, rows in listings.read.items() if not (rows["split"] == "train").any()]
+    if "label" not in held:
+        held["label"] = _folder_labels(held["image"], reading)
     rows = pd.concat([reading.rows, held], ignore_index=True)
     return replace(reading, rows=rows, about=f"{reading.about}, and {some_names(names)}")
 
-# %% ../../nbs/01_data/05_layouts.ipynb #595e354d
+# %% ../../nbs/01_data/05_layouts.ipynb #84b5fa10
 def _loose_readings(
     files: pd.DataFrame, listings: Listings, columns: Columns, layout: str | None, has_classes: bool
 ) -> list[Reading]:
@@ -108,11 +115,11 @@ def _loose_readings(
         fields = listed.assign(real=real_files(listed["file"]), listed_label=column_or_blank(listed, "label"))
         fields = fields.drop(columns=["label", "offset", "length", *pictures], errors="ignore")
         pictures = pictures.assign(real=real_files(pictures["file"])).merge(fields, how="left", on="real")
-    readings = []
+    readings, unread = [], "" if layout else listings.doubt
     for one in folder_readings(pictures.assign(place=pictures["image"]), layout, "label" in columns, has_classes):
         agree = same_classes(one.rows["label"], column_or_blank(one.rows, "listed_label"))
         doubt = "" if agree or layout else f"the labels in {some_names(list(listings.read))} are not the folders' names"
-        one = replace(one, left=pd.concat([one.left, left]), doubt=one.doubt or doubt)
+        one = replace(one, left=pd.concat([one.left, left]), doubt=one.doubt or doubt or unread)
         readings.append(_with_held_out(replace(one, unexplained=one.unexplained + unexplained), listings))
     return readings
 
@@ -130,41 +137,55 @@ def _is_unpacked(archive: Path, pictures: pd.DataFrame) -> bool:
         return True  # the pictures on disk do not depend on it, and it is reported as unread
     return 2 * among(inside, extract_text(pictures["image"], "(?P<name>[^/]*)$")["name"]).sum() >= len(inside)
 
-# %% ../../nbs/01_data/05_layouts.ipynb #08a6e3b4
+# %% ../../nbs/01_data/05_layouts.ipynb #fb084c2d
+def _table_readings(files: pd.DataFrame, listings: Listings) -> list[Reading]:
+    rows = listings.rows()
+    if not (rows["split"] == "train").any():
+        return []
+    table = Reading("table", f"the rows of {some_names(list(listings.read))}", rows, left_out([], ""))
+    return [_with_the_rest(table, of_kind(files, "picture"), "no table lists it")]
+
+
+def _has_no_rival(table: Reading, standing: int, pictures: pd.DataFrame, classes: set[str]) -> bool:
+    if pictures.empty or standing not in (BY_SPLIT, USUAL):
+        return pictures.empty and standing != OTHER
+    if table.class_names():
+        return True
+    folders = pictures["image"].str.replace("/?[^/]*$", "", regex=True).unique()
+    return bool(classes) and not classes & {fold_label(part) for folder in folders for part in folder.split("/")}
+
+# %% ../../nbs/01_data/05_layouts.ipynb #1903636b
+def _packed_readings(
+    run: Run, files: pd.DataFrame, listings: Listings, columns: Columns, layout: str | None, has_classes: bool
+) -> list[Reading]:
+    paths = {name: Path(on_disk(file)) for name, file in of_kind(files, "archive")[["image", "file"]].to_numpy()}
+    readings = archive_readings(run, paths, columns, layout, has_classes) if paths else []
+    if len(readings) == 1 and not readings[0].doubt and layout not in FOLDER_LAYOUTS:
+        readings = [replace(readings[0], layout="archives")]
+    pictures = of_kind(files, "picture")
+    return [_with_the_rest(_with_held_out(one, listings), pictures, "outside the archives") for one in readings]
+
+
 def _readings(
     run: Run, files: pd.DataFrame, listings: Listings, columns: Columns, layout: str | None, classes: set[str]
 ) -> list[Reading]:
     """Every reading that fits. If none does, the likeliest, whose checks will say what it lacks."""
-    pictures, archives, tables = of_kind(files, "picture"), of_kind(files, "archive"), list[Reading]()
-    if (listings.rows()["split"] == "train").any() or (listings.read and pictures.empty and archives.empty):
-        table = Reading("table", f"the rows of {some_names(list(listings.read))}", listings.rows(), left_out([], ""))
-        tables = [_with_the_rest(table, pictures, "no table lists it")]
-        labelled = bool(table.class_names()) or pictures.empty
-        if not labelled and classes:
-            folders = pictures["image"].str.replace("/?[^/]*$", "", regex=True).unique()
-            labelled = not classes & {fold_label(part) for folder in folders for part in folder.split("/")}
-        if labelled and (listings.standing in (BY_SPLIT, USUAL) or pictures.empty) and not layout:
-            return tables
-    if layout == "table":
+    pictures, has_classes = of_kind(files, "picture"), bool(classes)
+    tables = _table_readings(files, listings) if layout in (None, "table") else []
+    if layout == "table" or (tables and _has_no_rival(tables[0], listings.standing, pictures, classes)):
         return tables
-    loose = [] if layout == "archives" else _loose_readings(files, listings, columns, layout, bool(classes))
-    fitting = [one for one in loose if one.doubt or _fits(one, bool(classes))]
-    paths = {name: Path(on_disk(file)) for name, file in archives[["image", "file"]].to_numpy()}
-    if fitting:
-        paths = {name: path for name, path in paths.items() if not layout and not _is_unpacked(path, pictures)}
-    packed = archive_readings(run, paths, columns, layout, bool(classes)) if paths else []
-    if len(packed) == 1 and not packed[0].doubt and layout not in FOLDER_LAYOUTS:
-        packed = [replace(packed[0], layout="archives")]
-    packed = [_with_the_rest(_with_held_out(one, listings), pictures, "outside the archives") for one in packed]
-    if packed and _fits(packed[0], bool(classes)):
+    loose = [] if layout == "archives" else _loose_readings(files, listings, columns, layout, has_classes)
+    fitting = [one for one in loose if len(loose) > 1 or _fits(one, has_classes)]
+    archives = [Path(on_disk(file)) for file in of_kind(files, "archive")["file"]]
+    packed = []
+    if not fitting or not (layout or all(_is_unpacked(path, pictures) for path in archives)):
+        packed = _packed_readings(run, files, listings, columns, layout, has_classes)
+    if packed and _fits(packed[0], has_classes):
         fitting = [replace(one, unexplained=one.unexplained + len(packed[0].rows)) for one in fitting]
-    agreed = (
-        len(fitting) == 1 and not fitting[0].doubt and not (fitting[0].unexplained or fitting[0].layout == "sidecars")
-    )
-    rivals = packed if layout or agreed else [*tables, *packed]
-    return [*fitting, *(one for one in rivals if one.doubt or _fits(one, bool(classes)))] or [*packed, *tables, *loose][
-        :1
-    ]
+    if any(one.layout == "folders" and not (one.doubt or one.unexplained) for one in fitting):
+        tables = []
+    fitting += [one for one in (*tables, *packed) if one.doubt or _fits(one, has_classes)]
+    return fitting or [*packed, *tables, *loose][:1]
 
 # %% ../../nbs/01_data/05_layouts.ipynb #cccec3aa
 def _read_folder(

@@ -4,11 +4,12 @@
 __all__ = ['NOT_LISTINGS', 'BY_SPLIT', 'WITH_BYTES', 'USUAL', 'OTHER', 'mostly_on_disk', 'Finder', 'locate_rows', 'list_table',
            'holds_bytes', 'list_table_file', 'Listings', 'find_listings']
 
-# %% ../../nbs/01_data/04_listings.ipynb #c146debe
+# %% ../../nbs/01_data/04_listings.ipynb #a1ccca3c
 import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path, PurePosixPath
 from unicodedata import normalize
 
@@ -22,6 +23,7 @@ from ..core.store import Run, progress
 from webvision_nb.core.tables import (
     ALIASES,
     STRING,
+    TEXT,
     extract_text,
     fold_label,
     is_our_header,
@@ -33,7 +35,16 @@ from webvision_nb.core.tables import (
 )
 from .archives import image_column, index_parquet, list_archive
 from .files import Columns, stored_folder
-from .folders import SPLITS, column_or_blank, split_folders, split_named, split_of, with_split
+from webvision_nb.data.folders import (
+    SPLITS,
+    column_or_blank,
+    has_text,
+    promises_labels,
+    split_folders,
+    split_named,
+    split_of,
+    with_split,
+)
 
 # %% ../../nbs/01_data/04_listings.ipynb #91eb2197
 def mostly_on_disk(files: pd.Series) -> bool:
@@ -103,18 +114,25 @@ def locate_rows(rows: pd.DataFrame, folder: Path, finder: Finder, source: str) -
             files.loc[found.index] = found
     return files
 
-# %% ../../nbs/01_data/04_listings.ipynb #e9bd2603
+# %% ../../nbs/01_data/04_listings.ipynb #95a010d1
+def _flags(column: pd.Series) -> pd.Series:
+    """Each cell as 0 or 1, or NaN if it is neither."""
+    codes, cells = pd.factorize(text_column(column))
+    words = pd.Series(cells, dtype=object).str.lower().replace({"true": "1", "false": "0", "": "0"})
+    numbers = pd.to_numeric(words, errors="coerce").astype(np.float32)
+    return pd.Series(numbers.where(numbers.isin([0, 1])).to_numpy()[codes])
+
+
 def _from_one_hot(table: pd.DataFrame, is_roboflow: bool) -> pd.DataFrame:
-    names = list(map(plain_name, table.columns))
-    if not table.columns.is_unique or (not is_roboflow and {"label", *ALIASES["label"]} & set(names)):
+    telling = {name for ours in ("label", *TEXT) for name in (ours, *ALIASES[ours])}
+    if not table.columns.is_unique or (not is_roboflow and telling & set(map(plain_name, table.columns))):
         return table
-    ones, flags = ["1", "1.0", "True", "TRUE", "true"], ["0", "0.0", "False", "FALSE", "false", ""]
-    candidates = [name for name in table if text_column(table[name][:100]).isin(ones + flags).all()]
-    cells = {name: text_column(table[name]) for name in candidates}
-    classes = [name for name, column in cells.items() if column.isin(ones + flags).all() and (column != "").any()]
-    hot = pd.DataFrame({str(name).strip(): cells[name].isin(ones) for name in classes})
-    if len(classes) < 2 or not (is_roboflow or (hot.sum(axis=1) == 1).mean() > 0.5):
+    # A stray cell costs its row the label, and not its column the class.
+    classes = [name for name in table if str(name).strip() and _flags(table[name][:1000]).notna().mean() > 0.7]
+    flags = pd.DataFrame({str(name).strip(): _flags(table[name]) for name in classes})
+    if len(classes) < 2 or not (is_roboflow or (flags.sum(axis=1) == 1).mean() > 0.5):
         return table
+    hot = (flags == 1).mul(flags.notna().all(axis=1), axis=0)
     hot = hot.drop(columns="Unlabeled", errors="ignore")  # Roboflow's column for pictures that have no class
     patterns, codes = np.unique(hot.to_numpy(bool), axis=0, return_inverse=True)
     labels = pd.Series([hot.columns[pattern].tolist() for pattern in patterns], dtype=object)
@@ -136,7 +154,7 @@ def list_table(
         table = _from_one_hot(table, source.endswith("_classes.csv"))
     rows = standardise(table, columns, source)
     advice = "Name it, as in columns=image=photo."
-    require("image" in rows, f"{source} has no image column, only {', '.join(names)}. {advice}")
+    require("image" in rows, f"{source} has no image column among {names}. {advice}")
     if "labels" in names and "labels" not in rows and "label" not in columns:
         rows["label"] = _spaced_lists(rows["label"])
     # Any other column could be mistaken for one of ours, as the length of a fish for a length in bytes.
@@ -157,7 +175,7 @@ def list_table_file(run: Run, name: str, columns: Columns, finder: Finder) -> pd
     rows.loc[named, "file"] = locate_rows(rows[named], path.parent, finder, name)
     return rows
 
-# %% ../../nbs/01_data/04_listings.ipynb #1b0996da
+# %% ../../nbs/01_data/04_listings.ipynb #3a8ab551
 NOT_LISTINGS = ("classes", "gold", "class_names", "overrules", "rejected", "sample_submission", "samplesubmission")
 BY_SPLIT, WITH_BYTES, USUAL, OTHER = range(4)
 
@@ -191,6 +209,7 @@ def _standing(root: Path, name: str, columns: Columns) -> int | None:
 class Listings:
     read: dict[str, pd.DataFrame] = field(default_factory=dict)
     unread: dict[str, str] = field(default_factory=dict)  # with the reason
+    doubt: str = ""  # about a table that seems to hold the labels, and gave none
     standing: int = OTHER  # of the tables that give training rows
 
     def rows(self, training: bool | None = None) -> pd.DataFrame:
@@ -199,7 +218,7 @@ class Listings:
         empty = pd.DataFrame(columns=["image", "split", "file"], dtype=STRING)
         return pd.concat(parts, ignore_index=True) if parts else empty
 
-# %% ../../nbs/01_data/04_listings.ipynb #07372d80
+# %% ../../nbs/01_data/04_listings.ipynb #3a26b110
 def _check_rivals(read: dict[str, pd.DataFrame], standing: int) -> None:
     if standing == BY_SPLIT:
         keys = pd.Series({name: split_of(name) for name in read}, dtype=object)
@@ -211,44 +230,51 @@ def _check_rivals(read: dict[str, pd.DataFrame], standing: int) -> None:
     rivals = keys.index[keys.duplicated(keep=False)].unique()
     require(len(rivals) < 2, f"Both {' and '.join(rivals[:2])} are here. Give one by its path, or remove one.")
 
-
+# %% ../../nbs/01_data/04_listings.ipynb #0720ced0
 def _subject(name: str) -> str:
     return split_named(PurePosixPath(name).stem)[1]
+
+
+def _add_listing(found: Listings, name: str, read: Callable[[], pd.DataFrame], trusted: bool) -> None:
+    """Read a table that may or may not be part of the crawl."""
+    try:
+        rows = read()
+    except UserError as error:
+        found.unread[name], fault = f"this table was not read. {error}", str(error).rstrip(".")
+    else:
+        if not (len(rows) and (trusted or mostly_on_disk(rows["file"]))):
+            found.unread[name] = (
+                "this table was not read, since its pictures are not here; name their folder with images="
+            )
+            return
+        found.read[name] = rows
+        fault = "" if "label" in rows or has_text(rows) else "Name its label column, as in columns=label=breed"
+    if fault and promises_labels(name) and split_of(name) == "train":
+        found.doubt = f"{name} may hold the labels. {fault}"
 
 
 def find_listings(run: Run, names: list[str], columns: Columns, finder: Finder, alone: bool) -> Listings:
     """Read the crawl's tables. `alone` says that it has no pictures or archives, so a usual name is taken on trust."""
     found, standings = Listings(), {name: _standing(finder.root, name, columns) for name in names}
-    advice = "Name their folder with images=."
     # `test_labels.csv` is a split, and so is `cars_test.csv` beside `cars_train.csv`, but `test_results.csv` is not.
     subjects = {"", "labels", "label", "annotations", "metadata", "list"}
     subjects |= {_subject(name) for name in names if split_of(name) == "train"}
     for standing in (BY_SPLIT, WITH_BYTES, USUAL, OTHER):
-        given, read = {split: name for name, rows in found.read.items() for split in rows["split"].unique()}, {}
-        for name in progress([name for name in names if standings[name] == standing], "Listing"):
-            if split_of(name) in given:
-                found.unread[name] = f"this table was not read, since {given[split_of(name)]} is"
-                continue
-            if standing == OTHER and split_of(name) != "train" and _subject(name) not in subjects:
-                found.unread[name] = f"this table was not read; call it {split_of(name)}.csv if it holds true labels"
-                continue
-            try:
-                rows = list_table_file(run, name, columns, finder)
-                require(
-                    len(rows) or split_of(name) != "train" or standing == WITH_BYTES,
-                    f"The crawl is empty: {name} has no rows.",
-                )
-                trusted = standing < USUAL or (standing == USUAL and alone)
-                require(
-                    trusted or mostly_on_disk(rows["file"]), f"Most pictures that {name} lists are not here. {advice}"
-                )
-                read[name] = rows
-            except UserError as error:
-                if standing < USUAL:
-                    raise
-                found.unread[name] = f"this table was not read. {error}"
-        _check_rivals(read, standing)
+        given = {split: name for name, rows in found.read.items() for split in rows["split"].unique()}
+        peers = [name for name in names if standings[name] == standing]
+        for name in progress(peers, "Listing"):
+            split, read = split_of(name), partial(list_table_file, run, name, columns, finder)
+            if split in given:
+                found.unread[name] = f"this table was not read, since {given[split]} is"
+            elif standing in (BY_SPLIT, WITH_BYTES):
+                found.read[name] = read()
+                is_empty = standing == BY_SPLIT and split == "train" and found.read[name].empty
+                require(not is_empty, f"The crawl is empty: {name} has no rows.")
+            elif standing == OTHER and split != "train" and _subject(name) not in subjects:
+                found.unread[name] = f"this table was not read; call it {split}.csv if it holds true labels"
+            else:
+                _add_listing(found, name, read, trusted=standing == USUAL and alone)
+        _check_rivals({name: found.read[name] for name in peers if name in found.read}, standing)
         if "train" not in given:
             found.standing = standing
-        found.read |= read
     return found
