@@ -283,11 +283,12 @@ def test_an_archive_for_each_class_and_one_beside_its_content(root):
     for name in ("owl", "tern"):
         archive(root / f"{name}.zip", inside(""))
     assert counts(load(root)) == BIRDS
-    save(root, inside("a,b", "other{}.jpg"))
+    save(root, inside("a,b"))
     with pytest.raises(UserError, match="layout=archives"):
         load(root)
     assert counts(load(root, layout="archives")) == BIRDS
-    save(root, inside("a,b"))
+    for name, folder in (("owl.zip", "a"), ("tern.zip", "b")):
+        zipfile.ZipFile(root / name).extractall(root / folder)
     assert load(root).rejected["image"].tolist() == ["owl.zip", "tern.zip"]
 
 

@@ -154,7 +154,7 @@ def copy_notebooks(arguments: argparse.Namespace) -> None:
             shutil.copyfile(source / name, target / name)
     print(f"Copied {len(names)} notebooks to {target}. Start with 01_data.ipynb.")
 
-# %% ../nbs/cli.ipynb #a73f9450
+# %% ../nbs/cli.ipynb #b19e23a3
 def _add_run_options(run: argparse.ArgumentParser) -> None:
     run.add_argument("data", help="a folder or table, demo, cifar10 or cifar10n-worst")
     run.add_argument("--run-dir", help="where results go (default: runs/<name of the data>)")
@@ -210,7 +210,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.set_defaults(flags=[flag for action in run._actions + guess._actions for flag in action.option_strings])
     return parser
 
-
+# %% ../nbs/cli.ipynb #7836090b
 def main(argv: Sequence[str] | None = None) -> int:
     tune_process()
     parser = make_parser()

@@ -29,7 +29,7 @@ def tune_process() -> None:
         for option in (trim_threshold, mmap_threshold):
             ctypes.CDLL(None).mallopt(option, 1 << 30)
 
-# %% ../../nbs/core/runner.ipynb #9b4be305
+# %% ../../nbs/core/runner.ipynb #236182de
 DISK_FULL = "No space left on device|not enough space on the disk|quota exceeded|File too large|Read-only file system"
 START_KERNEL = (
     "from webvision_nb.core.runner import tune_process; tune_process(); "
@@ -60,7 +60,7 @@ def _own_kernel() -> Iterator[Path]:
         finally:
             os.environ["JUPYTER_PATH"] = before
 
-
+# %% ../../nbs/core/runner.ipynb #83dd8c10
 def run_notebook(stage: str, run_dir: Path, parameters: dict[str, Any]) -> None:
     import logging
 

@@ -32,7 +32,7 @@ from .params import UserError, require
 FORMAT = 2
 Array = NDArray[Any]
 
-# %% ../../nbs/core/store.ipynb #1485af37
+# %% ../../nbs/core/store.ipynb #b17f0ca0
 def _flush(path: Path) -> None:
     with path.open("rb+") as file:
         os.fsync(file.fileno())
@@ -63,7 +63,7 @@ def write_json(path: Path, content: Any) -> None:
     with atomic(path) as temporary:
         temporary.write_text(json.dumps(content, indent=1, ensure_ascii=False, default=str), encoding="utf-8")
 
-
+# %% ../../nbs/core/store.ipynb #739d79f7
 def _damaged(path: Path) -> UserError:
     if path.name == "run.json":
         return UserError(f"{path} is damaged. Replace its content with {json.dumps({'format': FORMAT})}.")

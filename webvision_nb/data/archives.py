@@ -47,7 +47,7 @@ from webvision_nb.data.folders import (
 
 PACKED = "images.bin"
 
-# %% ../../nbs/01_data/03_archives.ipynb #1d9e15c2
+# %% ../../nbs/01_data/03_archives.ipynb #05c8dfd6
 @dataclass(frozen=True)
 class _Member:
     name: str
@@ -95,11 +95,11 @@ def _naming(path: Path) -> Iterator[None]:
         raise UserError(f"{path.name} is cut short or damaged ({cause}). Fetch it again, or remove it.") from error
 
 
-def first_pictures(path: Path) -> list[str]:
-    """The names, without their folders, of the pictures among an archive's first members."""
+def first_pictures(path: Path) -> list[tuple[str, int]]:
+    """The name, without its folder, and the size of some of an archive's first pictures."""
     with _naming(path):
-        names = [storable(posixpath.basename(member.name)) for member in islice(_members(path), 200)]
-    return [name for name in names if kind_of(name) == "picture"]
+        found = [(storable(posixpath.basename(member.name)), member.size) for member in islice(_members(path), 200)]
+    return [(name, size) for name, size in found if kind_of(name) == "picture"][:20]
 
 # %% ../../nbs/01_data/03_archives.ipynb #0467cb17
 def pack(content: bytes, packed: IO[bytes]) -> dict[str, Any]:

@@ -87,7 +87,7 @@ def _list(
     folder, listed = _pictures_folder(images, root) if images else None, set(map(fold_label, classes["label"]))
     return root, read_layout(run, data, root, columns, layout, folder, listed), classes
 
-# %% ../../nbs/01_data.ipynb #030ad738
+# %% ../../nbs/01_data.ipynb #74692e82
 def _as_spelt_on_disk(file: str) -> str:
     """macOS and Linux compose accents differently, and an archive keeps whichever made it."""
     if file.isascii() or os.path.exists(file):
@@ -128,7 +128,7 @@ def _add_stamps(rows: pd.DataFrame) -> bool:
     set_problem(rows, rows["length"] == 0, PROBLEMS["empty"])  # it would share its stamp with the next picture
     return True
 
-
+# %% ../../nbs/01_data.ipynb #6ad904cb
 def _check_images(run: Run, rows: pd.DataFrame) -> None:
     """Decode the images, and add their sizes, content keys and picture groups."""
     present = np.flatnonzero(rows["problem"] == "")

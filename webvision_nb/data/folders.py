@@ -57,7 +57,7 @@ def same_classes(folders: pd.Series, labels: pd.Series) -> bool:
     one_to_one = pairs["folder"].is_unique and pairs["label"].is_unique
     return all(fold_label(a) == fold_label(b) for a, b in pairs.to_numpy()) or (numbered and one_to_one)
 
-# %% ../../nbs/01_data/02_folders.ipynb #62583f12
+# %% ../../nbs/01_data/02_folders.ipynb #e5f072e2
 SPLITS = {
     **dict.fromkeys(("train", "training", "trainval"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
@@ -98,7 +98,7 @@ def split_of(name: str) -> str:
     """The split of a file such as `val.csv`, `data/test-00000-of-00002.parquet` or `train/0.tar`."""
     return next(filter(None, (split_named(part)[0] for part in name.split("/"))), "train")
 
-
+# %% ../../nbs/01_data/02_folders.ipynb #7a2fa9b4
 def split_folders(names: Iterable[str]) -> dict[str, str]:
     named = {name: found for name in names if (found := split_named(name))[0]}
     splits_with = Counter(rest for _, rest in set(named.values()))

@@ -13,7 +13,7 @@ import pandas as pd
 from ..core.images import on_disk, storable
 from ..core.params import UserError, require
 from ..core.store import Run
-from ..core.tables import TABLE_SUFFIXES, among, extract_text, fold_label, map_text, read_table
+from ..core.tables import TABLE_SUFFIXES, extract_text, fold_label, map_text, read_table
 from .archives import archive_readings, first_pictures, some_names
 from webvision_nb.data.files import (
     ARCHIVE_SUFFIXES,
@@ -98,7 +98,7 @@ def _with_held_out(reading: Reading, listings: Listings) -> Reading:
     rows = pd.concat([reading.rows, held], ignore_index=True)
     return replace(reading, rows=rows, about=f"{reading.about}, and {some_names(names)}")
 
-# %% ../../nbs/01_data/05_layouts.ipynb #84b5fa10
+# %% ../../nbs/01_data/05_layouts.ipynb #bff038f9
 def _loose_readings(
     files: pd.DataFrame, listings: Listings, columns: Columns, layout: str | None, has_classes: bool
 ) -> list[Reading]:
@@ -132,10 +132,13 @@ def _fits(reading: Reading, has_classes: bool) -> bool:
 def _is_unpacked(archive: Path, pictures: pd.DataFrame) -> bool:
     """Whether an archive adds nothing: it has no pictures, or most are on disk as well."""
     try:
-        inside = pd.Series(first_pictures(archive), dtype=object)
+        inside = first_pictures(archive)
     except UserError:
         return True  # the pictures on disk do not depend on it, and it is reported as unread
-    return 2 * among(inside, extract_text(pictures["image"], "(?P<name>[^/]*)$")["name"]).sum() >= len(inside)
+    names = extract_text(pictures["image"], "(?P<name>[^/]*)$")["name"]
+    namesakes = map(Path, map(on_disk, pictures["file"][names.isin([name for name, _ in inside])]))
+    unpacked = {(storable(path.name), path.stat().st_size) for path in namesakes if path.is_file()}
+    return 2 * len(unpacked.intersection(inside)) >= len(set(inside))
 
 # %% ../../nbs/01_data/05_layouts.ipynb #fb084c2d
 def _table_readings(files: pd.DataFrame, listings: Listings) -> list[Reading]:
@@ -187,7 +190,7 @@ def _readings(
     fitting += [one for one in (*tables, *packed) if one.doubt or _fits(one, has_classes)]
     return fitting or [*packed, *tables, *loose][:1]
 
-# %% ../../nbs/01_data/05_layouts.ipynb #cccec3aa
+# %% ../../nbs/01_data/05_layouts.ipynb #ad21cc73
 def _read_folder(
     run: Run, path: Path, columns: Columns, layout: str | None, images: Path | None, classes: set[str]
 ) -> Reading:
@@ -200,7 +203,7 @@ def _read_folder(
         names = [n for n in names if n == path.name or SPLITS.get(n.rpartition(".")[0].lower()) != "train"]
     searched = pd.concat([files, unlisted(everything, files["file"])], ignore_index=True) if images else files
     finder = Finder(root, images, lambda: of_kind(searched, "picture")["file"])
-    alone = of_kind(files, "picture").empty and of_kind(files, "archive").empty
+    alone = not of_kind(files, "picture")["image"].str.contains("/").any() and of_kind(files, "archive").empty
     listings = find_listings(run, names, columns, finder, alone)
     readings = _readings(run, files, listings, columns, layout, classes)
     if listings.unread and not any(one.class_names() or _fits(one, bool(classes)) for one in readings):

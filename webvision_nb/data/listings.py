@@ -114,7 +114,7 @@ def locate_rows(rows: pd.DataFrame, folder: Path, finder: Finder, source: str) -
             files.loc[found.index] = found
     return files
 
-# %% ../../nbs/01_data/04_listings.ipynb #95a010d1
+# %% ../../nbs/01_data/04_listings.ipynb #1699411b
 def _flags(column: pd.Series) -> pd.Series:
     """Each cell as 0 or 1, or NaN if it is neither."""
     codes, cells = pd.factorize(text_column(column))
@@ -138,7 +138,7 @@ def _from_one_hot(table: pd.DataFrame, is_roboflow: bool) -> pd.DataFrame:
     labels = pd.Series([hot.columns[pattern].tolist() for pattern in patterns], dtype=object)
     return table.drop(columns=classes).assign(label=text_column(labels, is_label=True).array.take(codes.ravel()))
 
-
+# %% ../../nbs/01_data/04_listings.ipynb #67a4ba09
 def _spaced_lists(labels: pd.Series) -> pd.Series:
     known = set(labels.unique())
     return map_text(labels, lambda label: "|".join(label.split()) if set(label.split()) <= known else label)
@@ -218,19 +218,17 @@ class Listings:
         empty = pd.DataFrame(columns=["image", "split", "file"], dtype=STRING)
         return pd.concat(parts, ignore_index=True) if parts else empty
 
-# %% ../../nbs/01_data/04_listings.ipynb #3a26b110
-def _check_rivals(read: dict[str, pd.DataFrame], standing: int) -> None:
+# %% ../../nbs/01_data/04_listings.ipynb #56f0fd19
+def _rivals(read: dict[str, pd.DataFrame], standing: int) -> list[str]:
+    if standing == WITH_BYTES or len(read) < 2:
+        return []
     if standing == BY_SPLIT:
-        keys = pd.Series({name: split_of(name) for name in read}, dtype=object)
-    elif standing != WITH_BYTES and len(read) > 1:
-        listed = pd.concat({name: rows[["split", "file"]].drop_duplicates() for name, rows in read.items()})
-        keys = listed.droplevel(1)
+        keys = pd.Series({name: split_of(name) for name in read})
     else:
-        return
-    rivals = keys.index[keys.duplicated(keep=False)].unique()
-    require(len(rivals) < 2, f"Both {' and '.join(rivals[:2])} are here. Give one by its path, or remove one.")
+        keys = pd.concat({name: rows[["split", "file"]].drop_duplicates() for name, rows in read.items()}).droplevel(1)
+    return keys.index[keys.duplicated(keep=False)].unique().tolist()
 
-# %% ../../nbs/01_data/04_listings.ipynb #0720ced0
+# %% ../../nbs/01_data/04_listings.ipynb #4d11b77b
 def _subject(name: str) -> str:
     return split_named(PurePosixPath(name).stem)[1]
 
@@ -254,7 +252,7 @@ def _add_listing(found: Listings, name: str, read: Callable[[], pd.DataFrame], t
 
 
 def find_listings(run: Run, names: list[str], columns: Columns, finder: Finder, alone: bool) -> Listings:
-    """Read the crawl's tables. `alone` says that it has no pictures or archives, so a usual name is taken on trust."""
+    """Read the crawl's tables. With no archives or folders of pictures (`alone`), a usual name is trusted."""
     found, standings = Listings(), {name: _standing(finder.root, name, columns) for name in names}
     # `test_labels.csv` is a split, and so is `cars_test.csv` beside `cars_train.csv`, but `test_results.csv` is not.
     subjects = {"", "labels", "label", "annotations", "metadata", "list"}
@@ -274,7 +272,11 @@ def find_listings(run: Run, names: list[str], columns: Columns, finder: Finder, 
                 found.unread[name] = f"this table was not read; call it {split}.csv if it holds true labels"
             else:
                 _add_listing(found, name, read, trusted=standing == USUAL and alone)
-        _check_rivals({name: found.read[name] for name in peers if name in found.read}, standing)
+        for name in (rivals := _rivals({name: found.read[name] for name in peers if name in found.read}, standing)):
+            found.doubt = f"Both {' and '.join(rivals[:2])} are here. Give one by its path, or remove one"
+            require(standing == OTHER, f"{found.doubt}.")
+            found.unread[name] = f"this table was not read. {found.doubt}."
+            del found.read[name]
         if "train" not in given:
             found.standing = standing
     return found
