@@ -190,7 +190,7 @@ def _readings(
     fitting += [one for one in (*tables, *packed) if one.doubt or _fits(one, has_classes)]
     return fitting or [*packed, *tables, *loose][:1]
 
-# %% ../../nbs/01_data/05_layouts.ipynb #ad21cc73
+# %% ../../nbs/01_data/05_layouts.ipynb #cec51ef0
 def _read_folder(
     run: Run, path: Path, columns: Columns, layout: str | None, images: Path | None, classes: set[str]
 ) -> Reading:
@@ -206,9 +206,9 @@ def _read_folder(
     alone = not of_kind(files, "picture")["image"].str.contains("/").any() and of_kind(files, "archive").empty
     listings = find_listings(run, names, columns, finder, alone)
     readings = _readings(run, files, listings, columns, layout, classes)
-    if listings.unread and not any(one.class_names() or _fits(one, bool(classes)) for one in readings):
+    if listings.unread and not listings.read and not any(_fits(one, bool(classes)) for one in readings):
         name, reason = next(iter(listings.unread.items()))
-        raise UserError(f"Nothing in {root} gives labels. There is {name}, but {reason}")
+        raise UserError(f"Nothing in {root} gives two classes. There is {name}, but {reason}")
     require(readings or not layout, f"{root} has nothing to read with layout={layout}. Leave that out.")
     advice = "a train.csv, a folder of images for each class, tars, zips or Parquet files"
     require(readings, f"The crawl {root} is empty. It needs {advice}. A table of another name is given by its path.")
