@@ -60,7 +60,7 @@ def _own_kernel() -> Iterator[Path]:
         finally:
             os.environ["JUPYTER_PATH"] = before
 
-# %% ../../nbs/core/runner.ipynb #83dd8c10
+# %% ../../nbs/core/runner.ipynb #6f8ee1aa
 def run_notebook(stage: str, run_dir: Path, parameters: dict[str, Any]) -> None:
     import logging
 
@@ -71,6 +71,7 @@ def run_notebook(stage: str, run_dir: Path, parameters: dict[str, Any]) -> None:
 
     print(f"\n== {stage}", flush=True)
     logging.getLogger("papermill").setLevel(logging.ERROR)
+    logging.getLogger("asyncio").setLevel(logging.CRITICAL)  # it prints the traceback of a cell that Ctrl-C abandoned
     given = {name: value for name, value in parameters.items() if value is not None} | {"run_dir": str(run_dir)}
     with _own_kernel() as scratch:
         source, executed = notebook_folder() / f"{stage}.ipynb", scratch / f"{stage}.ipynb"
