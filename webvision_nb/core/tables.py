@@ -131,11 +131,11 @@ def _swallowed_rows(cells: pd.DataFrame, separator: str) -> list[str]:
                 return lines[found].tolist()
     return []
 
-# %% ../../nbs/core/tables.ipynb #49371c29
+# %% ../../nbs/core/tables.ipynb #055efc03
 def _read_cells(path: Path, skipped: int, separator: str, quoting: int) -> pd.DataFrame:
     # The header is read as a row, so that a row longer than it is an error and shifts no column.
-    options = {"header": None, "dtype": object, "na_filter": False, "skipinitialspace": True, "quoting": quoting}
-    options |= {"sep": separator, "skiprows": skipped, "encoding_errors": "surrogateescape"}
+    options: dict[str, Any] = {"header": None, "dtype": object, "na_filter": False, "skipinitialspace": True}
+    options |= {"sep": separator, "quoting": quoting, "skiprows": skipped, "encoding_errors": "surrogateescape"}
     with pd.read_csv(path, chunksize=1 << 20, **options) as parts:
         return pd.concat(pd.DataFrame({name: text_column(part[name]) for name in part}) for part in parts)
 
