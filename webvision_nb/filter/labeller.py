@@ -17,7 +17,7 @@ from ..core.arrays import blocks
 from ..core.store import Array
 from .held_out import Table
 
-# %% ../../nbs/02_filter/10_labeller.ipynb #c21cc8d7
+# %% ../../nbs/02_filter/10_labeller.ipynb #447b75d9
 @dataclass(frozen=True)
 class Constants:
     ridge: float = 8.0  # the probe's penalty, in pictures: a direction must vary this much in all to be learnt from
@@ -25,7 +25,7 @@ class Constants:
     hidden: float = 6.0  # slips for each one that shows on a clear picture
     sharpen: float = 2.0  # how much surer the experts are of the true class than of the label
     clean_rows: float = 10.0  # imaginary right rows, which settle a tie in favour of the labels
-    shortfall: float = 0.75  # standard deviations by which an everyday thing must beat a name
+    shortfall: float = 0.5  # by how much an everyday thing must beat a name for each unit of log-odds
 
 # %% ../../nbs/02_filter/10_labeller.ipynb #f1e56abd
 def _mistakes(

@@ -3,13 +3,13 @@
 # %% auto #0
 __all__ = ['resemblances', 'average_resemblance', 'share_unlike', 'share_described_better', 'topic_line']
 
-# %% ../../nbs/02_filter/11_off_topic.ipynb #1ff57f13
+# %% ../../nbs/02_filter/11_off_topic.ipynb #a91ac51f
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 from scipy.optimize import brentq
-from scipy.special import expit
+from scipy.special import expit, logit
 
 from ..core.store import Array
 from .held_out import Table, standing
@@ -27,16 +27,18 @@ def resemblances(table: Table, labels: Array, nearest: Array, classes: int) -> A
 def average_resemblance(found: Sequence[Array]) -> Array:
     return np.average(found, axis=0, weights=[1 / max(np.square((one[1] - 1).clip(0)).mean(), 1e-6) for one in found])
 
-# %% ../../nbs/02_filter/11_off_topic.ipynb #0e3574d1
-def share_unlike(resemblance: Array, constants: Constants) -> float:
-    return float(np.mean(resemblance < constants.lure) - np.mean(resemblance > 2 - constants.lure))
+# %% ../../nbs/02_filter/11_off_topic.ipynb #70ca966c
+def share_unlike(resemblance: Array, cut: float) -> float:
+    return float(np.mean(resemblance < cut) - np.mean(resemblance > 2 - cut))
 
 
 def share_described_better(resemblance: Array, nearest: Array, shortfalls: Array, constants: Constants) -> float:
-    beaten = shortfalls > constants.shortfall
-    typical = pd.Series(resemblance).groupby(nearest).rank(pct=True).to_numpy() > 0.75
-    false_alarms = beaten[typical].mean() if typical.any() else 1.0
-    return float((beaten.mean() - false_alarms) / max(1 - false_alarms, 0.5))
+    typical, share = pd.Series(resemblance).groupby(nearest).rank(pct=True).to_numpy() > 0.75, 0.5
+    for _ in range(20):
+        beaten = shortfalls / constants.shortfall + logit(share) > 0
+        false_alarms = beaten[typical].mean()
+        share = np.clip((beaten.mean() - false_alarms) / max(1 - false_alarms, 0.5), 0, 0.5)
+    return float(share)
 
 # %% ../../nbs/02_filter/11_off_topic.ipynb #10e2fdd3
 def _offset(odds: Array, share: float) -> float:

@@ -75,7 +75,7 @@ def _nearest_class(
         )
     return labeller, posterior, findings, by_gloss
 
-# %% ../../nbs/02_filter/14_score.ipynb #5eb6a4b2
+# %% ../../nbs/02_filter/14_score.ipynb #043fbffb
 def _on_topic(
     experts: Experts, matches: Table | None, nearest: Array, findings: Findings, constants: Constants
 ) -> tuple[Array, dict[str, Array]]:
@@ -91,11 +91,12 @@ def _on_topic(
     odds, judged = np.full((2, len(labels)), np.inf), ~np.isin(nearest, bins)
     if found and judged.any():
         resemblance = average_resemblance(found)
-        share = max(share_unlike(resemblance[1, judged], constants), 1 / (len(labels) + constants.clean_rows))
+        share = share_unlike(resemblance[1, judged], constants.lure / 2 if matches else constants.lure)
         if matches and experts.prompts:
             shortfalls = shortfall(experts.prompts, experts.features[experts.prompts.encoder], nearest)[judged]
             typical = alone.get("probe", resemblance)[1, judged]
             share = max(share, share_described_better(typical, nearest[judged], shortfalls, constants))
+        share = max(share, 1 / (len(labels) + constants.clean_rows))
         slope, offset = topic_line(resemblance[1, judged], share, constants)
         odds = np.where(np.isin([labels, nearest], bins), np.inf, slope * resemblance + offset)
     return odds, {name: values[0] for name, values in alone.items()}

@@ -4,12 +4,12 @@
 __all__ = ['usable_signals', 'learn_trust', 'trust_among', 'share_within_albums', 'share_of_poor_matches',
            'with_share_below_even']
 
-# %% ../../nbs/02_filter/12_signals.ipynb #4a4e306b
+# %% ../../nbs/02_filter/12_signals.ipynb #3ff51c81
 from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtri
+from scipy.special import expit, ndtri, softmax
 
 from ..core.arrays import by_class, percentile
 from ..core.store import Array
@@ -24,9 +24,17 @@ def usable_signals(signals: Mapping[str, Array], mismatches: Mapping[str, Array]
             usable[name] = ndtri(percentile(values, labels))
     return pd.DataFrame(usable, range(len(labels)))
 
-# %% ../../nbs/02_filter/12_signals.ipynb #54016697
-def learn_trust(signals: Array, right: Array) -> Array:
-    """Log-odds for each unit of each column of `signals`, given each row's probability of being right."""
+# %% ../../nbs/02_filter/12_signals.ipynb #7e7725c7
+def _without_echo(signals: Array, odds: Array, labels: Array) -> Array:
+    sure = percentile(odds, labels) > 0.5
+    among_sure = odds[sure] - pd.Series(odds[sure]).groupby(labels[sure]).transform("mean").to_numpy()
+    slopes = among_sure @ signals[sure] / max(among_sure @ among_sure, 1e-9)
+    return signals - np.outer(odds - odds.mean(), slopes.clip(0))
+
+
+def learn_trust(signals: Array, odds: Array, labels: Array) -> Array:
+    """Log-odds for each unit of each column of `signals`, given the log-odds from the pixels."""
+    signals, right = _without_echo(signals, odds, labels), expit(odds)
     trust, used = np.zeros(signals.shape[1]), signals.std(axis=0) > 0
     doubt = right - right.mean()
     while used.any() and doubt.std() > 1e-6:
@@ -40,7 +48,7 @@ def learn_trust(signals: Array, right: Array) -> Array:
         used[np.flatnonzero(used)[sureness.argmin()]] = False
     return trust
 
-# %% ../../nbs/02_filter/12_signals.ipynb #b743931a
+# %% ../../nbs/02_filter/12_signals.ipynb #d4aa050f
 def trust_among(signals: Array) -> Array:
     agreement = signals.T @ signals[:, :1].sum(axis=1) / len(signals)
     trust = np.sqrt(np.where(agreement > 2 / np.sqrt(len(signals)), agreement, 0))
@@ -54,10 +62,8 @@ def share_within_albums(odds: Array, labels: Array, vectors: Array) -> Array:
         members = members[~np.isnan(vectors[members, 0])]
         for rows in np.array_split(members, 1 + len(members) // 4000) if len(members) else []:
             cosines = vectors[rows] @ vectors[rows].T
-            # A row's own result stays in as one more album mate, which orders the rows of an album.
-            likeness = np.exp((cosines - 1) / max(cosines.std(), 1e-3)) + np.eye(len(rows))
-            shared[rows] = likeness @ odds[rows] / likeness.sum(axis=1)
-    return shared
+            shared[rows] = softmax(cosines / max(cosines.std(), 1e-3), axis=1) @ odds[rows]
+    return shared + odds / 100  # which orders the rows of one album
 
 # %% ../../nbs/02_filter/12_signals.ipynb #74cc0e6d
 def share_of_poor_matches(values: Array, mismatches: Array, labels: Array) -> float:

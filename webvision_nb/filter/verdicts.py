@@ -126,7 +126,7 @@ def _own_verdicts(found: Evidence) -> dict[str, Array]:
         verdicts["coarse"] = coarse_verdict(found.coarse, found.labels, len(found.classes))
     return verdicts
 
-# %% ../../nbs/02_filter/15_verdicts.ipynb #7b025912
+# %% ../../nbs/02_filter/15_verdicts.ipynb #bcb02085
 def _with_signals(found: Evidence, judged: Judgement | None) -> tuple[Array, dict[str, float], dict[str, Any]]:
     """The log-odds, the weight of each signal in them, and the share of wrong labels with its source."""
     from_pixels = (*FEATURE_SIGNALS, "siglip") if judged and judged.beats_chance else ()
@@ -134,7 +134,7 @@ def _with_signals(found: Evidence, judged: Judgement | None) -> tuple[Array, dic
     names.sort(key=lambda name: name in FEATURE_SIGNALS)
     signals = usable_signals({name: found.columns[name] for name in names}, found.mismatches, found.labels)
     if judged and judged.beats_chance:
-        trust = learn_trust(signals.to_numpy(), expit(judged.odds))
+        trust = learn_trust(signals.to_numpy(), judged.odds, found.labels)
         odds = judged.odds + signals.to_numpy() @ trust
         share, source = float(expit(-odds).mean()), "pictures"
     else:

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['head_targets', 'balanced', 'Head', 'fit_head', 'zero_shot_head']
 
-# %% ../../nbs/11_recipe/1_head.ipynb #62ffc0a7
+# %% ../../nbs/11_recipe/1_head.ipynb #befe481a
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +13,12 @@ import torch
 from scipy import sparse
 from sklearn.preprocessing import normalize
 
-from ..core.linear import Layer, fit_last_layer
-from ..core.params import UserError
+from ..core.linear import MOST_NUMBERS, Layer, fit_last_layer, fit_temperature, label_losses
+from ..core.metrics import class_weights
+from ..core.params import UserError, require
 from ..core.sampling import TopK
 from ..core.store import Array
+from ..filter.held_out import folds_of
 from ..filter.labeller import fit_labeller
 from ..filter.names import WORDINGS
 from ..filter.pixels import unit_rows
@@ -114,7 +116,7 @@ class _Search:
                     break
         return float(best[0]), float(best[1]), logits
 
-# %% ../../nbs/11_recipe/1_head.ipynb #771a6857
+# %% ../../nbs/11_recipe/1_head.ipynb #e8cd4f13
 @dataclass(frozen=True)
 class Head:
     weight: Array  # classes × total width, for the encoders' unit features side by side
@@ -139,7 +141,10 @@ def fit_head(
     rows = rows[:: 1 + len(rows) * width // MOST_NUMBERS]
     used = TopK(targets.classes[rows], targets.chances[rows])
     require(len(np.unique(evidence.groups[rows])) > 1, "Fewer than two pictures are left to train on.")
-    features, scales, names, trust = _weigh_experts(evidence, rows, used.classes[:, 0])
+    decided = np.asarray(scores.get("overruled", False))
+    features, scales, names, trust = _weigh_experts(
+        evidence, rows, np.where(decided, targets.classes[:, 0], evidence.labels)[rows]
+    )
     features *= scales
     folds = folds_of(used.classes[:, 0], evidence.groups[rows], evidence.order[rows], max(5, len(rows) // 10_000))
     search = _Search(features, used, folds, Layer(names.weight / scales, names.bias), device)
