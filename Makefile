@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test gpu export notebooks lab
+.PHONY: install demo test gpu quality speed tables export notebooks lab
 install: .venv/.installed
 
 .venv/.installed: settings.ini setup.py
@@ -32,6 +32,29 @@ gpu: install
 	$(BIN)/webvision run $(DATA)/cifar10n_worst --device cuda --minutes 5 --no-pretrained --name scratch
 	$(BIN)/webvision run $(DATA)/cifar10 --device cuda
 
+# These write the CSV files under docs/results, and `make tables` copies those into the pages.
+MEASURE = $(BIN)/papermill nbs/12_benchmarks.ipynb out.ipynb --log-output -p results docs/results
+quality: install
+	for name in cifar100n_8k food50 cats10 flickr10 birds50 cifar10n_worst_10k; do \
+		$(MEASURE) -p data $(DATA)/$$name -p suite quality,recipe || exit; done
+	for name in cifar10n_random1_10k cifar10n_aggre_10k landmarks small/pair small/scrape small/nested; do \
+		$(MEASURE) -p data $(DATA)/$$name -p suite quality || exit; done
+
+speed: export MALLOC_TRIM_THRESHOLD_ = 1073741824
+speed: export MALLOC_MMAP_THRESHOLD_ = 1073741824
+speed: install
+	$(MEASURE) -p data $(DATA)/flowers -p only loader,inference,checks -p images 1024
+	$(MEASURE) -p data $(DATA)/flowers -p only crops,refit -p model resnet18 -p pretrained true -p epochs 1 -p rounds 1
+	$(MEASURE) -p data $(DATA)/flowers -p only training -p images 32
+	$(MEASURE) -p data $(DATA)/cifar10n_worst_10k -p only cifar
+	$(MEASURE) -p data $(DATA)/landmarks -p rounds 1
+	$(MEASURE) -p only again
+	$(MEASURE) -p suite scale
+	for rows in 20000 200000; do $(MEASURE) -p suite scale -p only filter,cleanlab,copies -p rows $$rows || exit; done
+
+tables: install
+	$(BIN)/python tests/doc_tables.py
+
 # nbdev leaves the modules of deleted notebooks behind, so the old export goes first.
 export: install
 	find webvision_nb -name '*.py' -delete
@@ -44,3 +67,26 @@ notebooks: export
 
 lab: install
 	$(BIN)/jupyter lab nbs
+
+# The studies on real data (docs/studies.md). Each finished arm goes into its table under RESULTS and is not run
+# again, so `make studies` can be stopped, and carried on here or elsewhere. The most telling comparisons come first.
+.PHONY: studies study-tricks-first study-clam-first study-challenge study-tricks study-noisy study-clam study-transfer
+RESULTS ?= docs/results
+study = $(BIN)/papermill nbs/$(1).ipynb out.ipynb --log-output --no-progress-bar \
+	-p data $(or $(DATA),$(error Set DATA to the folder of data sets))/$(2) -p results $(RESULTS)/$(3).csv
+studies: study-tricks-first study-clam-first study-challenge study-tricks study-noisy study-clam study-transfer
+
+study-tricks-first: install
+	$(call study,08_tricks,cifar10,tricks_cifar10) -p arms baseline,warmup,gamma,c,d,cosine
+study-tricks: install
+	$(call study,08_tricks,cifar10,tricks_cifar10)
+study-noisy: install
+	$(call study,08_tricks,cifar10n_worst,tricks_cifar10n_worst) -p arms baseline,cosine,smoothing,distillation,mixup
+study-transfer: install
+	$(call study,09_transfer,cifar10,transfer_bccd_camvid) -p boxes $(DATA)/bccd -p masks $(DATA)/camvid
+study-clam-first: install
+	$(call study,10_clam,cifar10,clam_cifar10) -p rates 0.17
+study-clam: install
+	$(call study,10_clam,cifar10,clam_cifar10) -p human $(DATA)/cifar10n_random1
+study-challenge: install
+	$(call study,07_challenge,flickr10,flickr10_challenge) -p team all -p preset demo -p epochs 12 -p seeds 3

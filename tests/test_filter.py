@@ -1,25 +1,17 @@
-import tracemalloc
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
-from cleanlab.count import compute_confident_joint
 from conftest import CPU, write_crawl
-from scipy.special import softmax
-from sklearn.metrics import f1_score, roc_auc_score
+from sklearn.metrics import roc_auc_score
 
-from webvision_nb import UserError, load_crawl, partial_list, score_arrays, score_crawl, train_model
+from webvision_nb import UserError, load_crawl, partial_list, score_crawl, train_model
 from webvision_nb.benchmarks.quality import compare_filters
 from webvision_nb.core.gold import auroc, signal_table
-from webvision_nb.core.sampling import top_k
 from webvision_nb.core.store import Run
-from webvision_nb.filter import pixels, siglip
-from webvision_nb.filter.confusion import confident_joint, confusion_verdict
-from webvision_nb.filter.density import density_signal
+from webvision_nb.filter import siglip
 from webvision_nb.filter.glosses import class_glosses, class_parents, wordnet
-from webvision_nb.filter.held_out import held_out, held_out_probabilities
-from webvision_nb.filter.rank import prototype_signal
 from webvision_nb.filter.text import TEXT_ENCODER, embed
 
 

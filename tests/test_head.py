@@ -21,7 +21,9 @@ def on_new_points(head, gap, classes=6):
     """The accuracy and the mean confidence."""
     truth = np.arange(3000) % classes
     features = named_crawl(truth, truth, range(classes), gap, seed=99).features
-    chances = softmax(np.hstack([normalize(values) for values in features.values()]) @ head.weight.T + head.bias, axis=1)
+    chances = softmax(
+        np.hstack([normalize(values) for values in features.values()]) @ head.weight.T + head.bias, axis=1
+    )
     return np.mean(chances.argmax(axis=1) == truth), chances.max(axis=1).mean()
 
 
@@ -56,7 +58,13 @@ def test_dropped_rows_and_row_order_have_no_effect():
     used = head.targets.chances[:, 0] > 0
     assert np.array_equal(used[10:], (scores["keep"] | scores["relabel"])[10:]) and not used[:10].any()
     rows = np.flatnonzero(used)[::-1]
-    fewer = replace(evidence, labels=given[rows], groups=rows, order=evidence.order[rows], features={name: values[rows] for name, values in evidence.features.items()})
+    fewer = replace(
+        evidence,
+        labels=given[rows],
+        groups=rows,
+        order=evidence.order[rows],
+        features={name: values[rows] for name, values in evidence.features.items()},
+    )
     other = fit_head(fewer, scores.iloc[rows])
     assert np.array_equal(head.weight, other.weight) and np.array_equal(head.bias, other.bias)
     assert json.loads(json.dumps(head.about))["rows"] == used.sum()
@@ -76,7 +84,9 @@ def test_overrules_stand():
 def test_names_help_a_tiny_crawl_and_shuffled_ones_do_no_harm(seed):
     truth = np.arange(30) % 6
     named, shuffled = (named_crawl(truth, truth, names, 3, seed) for names in (range(6), [1, 2, 3, 4, 5, 0]))
-    good, bad, none = (on_new_points(fit_head(one, weigh(one)), 3)[0] for one in (named, shuffled, replace(named, prompts=None)))
+    good, bad, none = (
+        on_new_points(fit_head(one, weigh(one)), 3)[0] for one in (named, shuffled, replace(named, prompts=None))
+    )
     assert good > none + 0.02 and bad > none - 0.005
 
 

@@ -191,7 +191,11 @@ def test_copies_do_not_vouch_for_each_other():
 def test_scores_are_calibrated(gap, seed):
     features, given, truth = clouds(seed, 6000, gap=gap, noise=0.3)
     score = score_arrays(given, features=features)["score"]
-    bins = pd.DataFrame({"score": score, "right": given == truth}).groupby(pd.cut(score, [0, 0.3, 0.7, 0.9, 1]), observed=True).mean()
+    bins = (
+        pd.DataFrame({"score": score, "right": given == truth})
+        .groupby(pd.cut(score, [0, 0.3, 0.7, 0.9, 1]), observed=True)
+        .mean()
+    )
     assert np.allclose(bins["score"], bins["right"], atol=0.1)
 
 
@@ -222,7 +226,9 @@ def test_shuffled_or_meaningless_names_are_not_used(names):
 def test_one_misleading_name_harms_no_class():
     _, given, truth = clouds(0, 600, noise=0.2)
     scores = weigh(named_crawl(truth, given, [0, 1, 2, 3, 4, 20]))
-    assert f1_score(given != truth, ~scores["keep"]) > 0.95 and scores["keep"][(given == 5) & (truth == 5)].mean() > 0.95
+    assert (
+        f1_score(given != truth, ~scores["keep"]) > 0.95 and scores["keep"][(given == 5) & (truth == 5)].mean() > 0.95
+    )
     assert scores.attrs["doubted"] == ["class 5"]
 
 
@@ -268,9 +274,15 @@ def test_a_gloss_overrules_a_class_of_the_wrong_sense():
 
 def test_prompts_are_lower_case_and_use_only_a_given_gloss():
     asked = []
-    glosses = pd.DataFrame({"name": ["Crane", "dog"], "gloss": ["crane: a bird", "dog: a sausage"], "source": ["classes.csv", "guessed"]})
+    glosses = pd.DataFrame(
+        {"name": ["Crane", "dog"], "gloss": ["crane: a bird", "dog: a sausage"], "source": ["classes.csv", "guessed"]}
+    )
     prompts = make_prompts(glosses, "x", lambda texts: asked.extend(texts) or np.ones((len(texts), 3)))
-    assert prompts.wordings.shape == (4, 2, 3) and {"a photo of a crane.", "a bird"} <= set(asked) and "a sausage" not in asked
+    assert (
+        prompts.wordings.shape == (4, 2, 3)
+        and {"a photo of a crane.", "a bird"} <= set(asked)
+        and "a sausage" not in asked
+    )
 
 
 def test_without_pixels_the_share_is_estimated_given_or_unknown():
@@ -278,10 +290,16 @@ def test_without_pixels_the_share_is_estimated_given_or_unknown():
     right = rng.random(2000) < 0.7
     text, mismatch = right + rng.normal(0, 0.2, 2000), rng.normal(0, 0.2, 2000)
     evidence = Evidence(rows % 4, list("abcd"), rows, rows, ["text"], {"text": text}, {"text": mismatch})
-    for changes, source, share in (({}, "text", 0.3), ({"wrong_share": 0.4}, "given", 0.4), ({"mismatches": {}}, "unknown", 0)):
+    for changes, source, share in (
+        ({}, "text", 0.3),
+        ({"wrong_share": 0.4}, "given", 0.4),
+        ({"mismatches": {}}, "unknown", 0),
+    ):
         scores = weigh(replace(evidence, **changes))
         assert scores.attrs["wrong_share"] == {"value": pytest.approx(share, abs=0.03), "source": source}
-        assert (~scores["keep"]).mean() == pytest.approx(share, abs=0.03) and roc_auc_score(right, scores["score"]) > 0.99
+        assert (~scores["keep"]).mean() == pytest.approx(share, abs=0.03) and roc_auc_score(
+            right, scores["score"]
+        ) > 0.99
     with pytest.raises(UserError, match="wrong_share"):
         weigh(replace(evidence, wrong_share=30))
 

@@ -39,7 +39,7 @@ def cut_box(source: Source, box: Sequence[float], size: int, flip: bool = False)
     crop = image.crop((x, y, x + width, y + height))
     return resize(crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flip else crop, size, size)
 
-# %% ../../nbs/core/loader.ipynb #4351cfeb
+# %% ../../nbs/core/loader.ipynb #81495a5e
 @dataclass(frozen=True)
 class View:
     """The crops that a network is shown at test time."""
@@ -51,6 +51,12 @@ class View:
     mirror: bool = False
     lazy: bool = False  # skip the other crops where the first leaves no doubt
     mode: str = "bilinear"
+    whole: bool = False  # squash the picture into a square first
+    stack: tuple["View", ...] = ()  # the views of several encoders, one above the other
+
+    @property
+    def height(self) -> int:
+        return sum(part.size for part in self.stack) or self.size
 
     @property
     def cuts(self) -> int:
@@ -59,22 +65,25 @@ class View:
 
 def cut_view(source: Source, view: View) -> Tensor:
     """The crops of a view, without their mirror images."""
+    if view.stack:
+        margins = [(0, 0, (view.size - part.size) // 2, (view.size - part.size + 1) // 2) for part in view.stack]
+        return torch.cat([F.pad(cut_view(source, part), pad) for part, pad in zip(view.stack, margins, strict=True)], 1)
     size, crops = view.size, []
     image = open_image(source, size / view.share * max(view.scales))
-    if max(image.size) > 8 * min(image.size):  # a thin banner would be blown up to an enormous strip
+    if not view.whole and max(image.size) > 8 * min(image.size):  # a thin banner would be blown up to an enormous strip
         width, height = (min(side, 8 * min(image.size)) for side in image.size)
         x, y = (image.width - width) // 2, (image.height - height) // 2
         image = image.crop((x, y, x + width, y + height))
     for scale in view.scales:
         short = round(size / view.share * scale)
-        width, height = (int(short * side / min(image.size)) for side in image.size)
+        width, height = (short if view.whole else int(short * side / min(image.size)) for side in image.size)
         pixels = resize(image, height, width, view.mode)
         right, bottom = width - size, height - size
         corners = [(0, 0), (right, 0), (0, bottom), (right, bottom)] if view.corners else []
         crops += [pixels[:, y : y + size, x : x + size] for x, y in [(round(right / 2), round(bottom / 2)), *corners]]
     return torch.cat(crops)
 
-# %% ../../nbs/core/loader.ipynb #0e629a81
+# %% ../../nbs/core/loader.ipynb #4da7a14a
 Job = tuple[Source, Callable[[Source], Tensor]]
 
 
@@ -100,18 +109,17 @@ def worker_count(images: int) -> int:
 
 def deliver(
     batches: Iterable[Sequence[Job]],
-    shape: tuple[int, int, int],
+    shape: tuple[int, int, int, int],
     device: torch.device,
     workers: int,
     failed: dict[int, str] | None = None,
 ) -> Iterator[Tensor]:
-    """Bytes of images × crops × size × size × 3, valid until the next batch is taken.
+    """Bytes of images × crops × height × width × 3, valid until the next batch is taken.
 
-    `shape` is the largest batch, the crops per image and their size. An image that cannot be read is an error,
+    `shape` is the largest batch, the crops per image and their height and width. An image that cannot be read is an error,
     unless `failed` is given: then its position and reason are put there, and its pixels mean nothing.
     """
-    most, crops, size = shape
-    ring = torch.empty((2 * workers + 2, most, crops, size, size, 3), dtype=torch.uint8)
+    ring = torch.empty((2 * workers + 2, *shape, 3), dtype=torch.uint8)
     pending: deque[tuple[int, Sequence[Job]]] = deque()
 
     def tasks() -> Iterator[tuple[int, Sequence[Job]]]:
@@ -143,4 +151,4 @@ def view_batches(
     step = max(1, min(math.ceil(budget / (view.size**2 * crops)), 512, len(sources)))
     cut = partial(cut_view, view=view)
     batches = ([(source, cut) for source in sources[i : i + step]] for i in range(0, len(sources), step))
-    return deliver(batches, (step, view.cuts, view.size), device, worker_count(len(sources)), failed)
+    return deliver(batches, (step, view.cuts, view.height, view.size), device, worker_count(len(sources)), failed)
