@@ -19,7 +19,7 @@ def clouds(seed, count=1500, classes=6, gap=5.0, noise=0.0, off_topic=0.0):
 def named_crawl(shown, given, names, gap=6.0, seed=0, classes=None):
     """Evidence in a space where concept `n` lies along axis `n`, and so does its name.
 
-    Row `i` shows the concept `shown[i]`. Class `k` is named after the concepts `names[k]`. Those from 32 up are everyday.
+    Row `i` shows the concept `shown[i]`. Class `k` is named after the concepts `names[k]`. From 32 up is everyday.
     """
     rng, axes, rows = np.random.default_rng(seed), np.eye(64, dtype=np.float32), np.arange(len(given))
     features = {encoder: gap * axes[shown] + rng.normal(size=(len(given), 64)) for encoder in ("text", "plain")}

@@ -196,7 +196,14 @@ def test_scores_are_calibrated(gap, seed):
         .groupby(pd.cut(score, [0, 0.3, 0.7, 0.9, 1]), observed=True)
         .mean()
     )
-    assert np.allclose(bins["score"], bins["right"], atol=0.1)
+    gaps = (bins["score"] - bins["right"]).abs()
+    assert gaps.iloc[2] < 0.1 and gaps @ np.histogram(score, [0, 0.3, 0.7, 0.9, 1])[0] / 6000 < 0.02
+
+
+@pytest.mark.parametrize("gap", [1.3, 1.8, 2.5])
+def test_weak_names_find_no_junk_in_clean_data(gap):
+    shown = np.repeat(range(6), [900, 500, 200, 100, 60, 40])
+    assert weigh(named_crawl(shown, shown, range(6), gap))["keep"].mean() > 0.96
 
 
 @pytest.mark.parametrize("seed", range(3))

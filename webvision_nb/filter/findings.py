@@ -19,7 +19,7 @@ from .names import Names, Prompts
 
 FEWEST = 5  # pictures that a finding must rest on
 
-# %% ../../nbs/02_filter/13_findings.ipynb #c1da9a95
+# %% ../../nbs/02_filter/13_findings.ipynb #d7069afe
 def _confusion(labels: Array, guess: Array, classes: int) -> sparse.csr_array:
     return sparse.csr_array((np.ones(len(labels)), (labels, guess)), (classes, classes))
 
@@ -30,7 +30,7 @@ def find_synonyms(labels: Array, guess: Array, classes: int) -> Iterator[tuple[i
         pair = counts[[a, b]][:, [a, b]].toarray()
         stay = pair.sum(axis=1)
         together = stay.min() >= 2 * FEWEST and (stay / sizes[[a, b]]).min() >= 0.5 + 1 / classes
-        if together and pair[0, 0] / stay[0] - pair[1, 0] / stay[1] < 0.15:
+        if together and pair[0, 0] / stay[0] - pair[1, 0] / stay[1] < 0.25:
             yield int(a), int(b)
 
 # %% ../../nbs/02_filter/13_findings.ipynb #8f6a0036
@@ -67,12 +67,14 @@ def find_catch_alls(labels: Array, names: Sequence[str], features: Array | None,
         found |= ill_named & varied & (sizes >= 2 * FEWEST)
     return found & (sizes > 0)
 
-# %% ../../nbs/02_filter/13_findings.ipynb #ccc79622
+# %% ../../nbs/02_filter/13_findings.ipynb #1b18cb2e
 def find_other_senses(labels: Array, prompts: Prompts, features: Array) -> tuple[Array, Array]:
     """For each class, whether it shows another sense. For each row, log-odds that replace all others, or NaN."""
     meanings = np.where(prompts.defined[:, None], prompts.wordings[-1], prompts.wordings.mean(axis=0))
     marks = standing(lambda rows: features[rows] @ meanings.T, labels, len(meanings))
-    doubted = (marks.lift < 0.4) & (np.bincount(labels, minlength=len(meanings)) >= FEWEST)
+    doubted = (marks.lift < max(0.4, np.nanmedian(marks.lift) / 8)) & (
+        np.bincount(labels, minlength=len(meanings)) >= FEWEST
+    )
     doubted &= np.nanmedian(marks.lift) > 1
     stands, odds = (marks.own - marks.null[labels]) / marks.spread[labels], np.full(len(labels), np.nan)
     for label in np.flatnonzero(doubted & prompts.defined):

@@ -17,12 +17,12 @@ from ..core.arrays import blocks
 from ..core.store import Array
 from .held_out import Table
 
-# %% ../../nbs/02_filter/10_labeller.ipynb #447b75d9
+# %% ../../nbs/02_filter/10_labeller.ipynb #5f89c456
 @dataclass(frozen=True)
 class Constants:
     ridge: float = 8.0  # the probe's penalty, in pictures: a direction must vary this much in all to be learnt from
     lure: float = 0.4  # how much a wrongly labelled picture resembles its label, from 0 (not at all) to 1
-    hidden: float = 6.0  # slips for each one that shows on a clear picture
+    hidden: float = 6.0  # mistakes for each one that is plain to see
     sharpen: float = 2.0  # how much surer the experts are of the true class than of the label
     clean_rows: float = 10.0  # imaginary right rows, which settle a tie in favour of the labels
     shortfall: float = 0.5  # by how much an everyday thing must beat a name for each unit of log-odds
@@ -54,7 +54,7 @@ class Labeller:
     blunder: float
     slip: float
 
-# %% ../../nbs/02_filter/10_labeller.ipynb #8a928457
+# %% ../../nbs/02_filter/10_labeller.ipynb #9619b056
 def fit_labeller(
     experts: Mapping[str, Table], labels: Array, excused: sparse.csr_array, constants: Constants
 ) -> Labeller:
@@ -82,8 +82,10 @@ def fit_labeller(
         total = (weights.square().sum() / 50 - prior - likelihood) / len(sample)
         return total.item(), torch.autograd.grad(total, parameters)[0].double().numpy()
 
-    start, bounds = [2 / len(experts)] * len(experts) + [-3, -3], [(0, None)] * len(experts) + [(-15, 2)] * 2
-    *trust, blunder, slip = minimize(cost, start, jac=True, bounds=bounds, tol=1e-6, options={"maxiter": 60}).x.tolist()
+    bounds = [(0, None)] * len(experts) + [(-15, 2)] * 2
+    starts = ([weight / len(experts)] * len(experts) + [-3, slip] for weight, slip in ((2, -3), (8, -1)))
+    fits = [minimize(cost, start, jac=True, bounds=bounds, tol=1e-6, options={"maxiter": 60}) for start in starts]
+    *trust, blunder, slip = min(fits, key=lambda fit: fit.fun).x.tolist()
     weights = dict(zip(experts, (np.array(trust) / spreads.numpy()).tolist(), strict=True))
     return Labeller(weights, dict(zip(experts, trust, strict=True)), float(np.exp(blunder)), float(np.exp(slip)))
 

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['resemblances', 'average_resemblance', 'share_unlike', 'share_described_better', 'topic_line']
 
-# %% ../../nbs/02_filter/11_off_topic.ipynb #a91ac51f
+# %% ../../nbs/02_filter/11_off_topic.ipynb #b16a2650
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,16 +11,18 @@ import pandas as pd
 from scipy.optimize import brentq
 from scipy.special import expit, logit
 
+from ..core.arrays import blocks
 from ..core.store import Array
 from .held_out import Table, standing
 from .labeller import Constants
 
-# %% ../../nbs/02_filter/11_off_topic.ipynb #9c03dce2
-def resemblances(table: Table, labels: Array, nearest: Array, classes: int) -> Array:
-    """2 × rows: how much each picture resembles its label, and its nearest class."""
+# %% ../../nbs/02_filter/11_off_topic.ipynb #c12bb378
+def resemblances(table: Table, labels: Array, nearest: Array, rival: Array, classes: int) -> Array:
+    """3 × rows: how much each picture resembles its label, its nearest class (one of the other two), and its rival."""
     marks = standing(table, nearest, classes)
-    span = np.fmax(marks.typical - marks.null, 2 * marks.spread)
-    values, columns = np.stack([standing(table, labels, classes).own, marks.own]), np.stack([labels, nearest])
+    span, columns = np.fmax(marks.typical - marks.null, 2 * marks.spread), np.stack([labels, nearest, rival])
+    parts = blocks(len(labels), classes)
+    values = np.hstack([np.take_along_axis(table(part).T, columns[:, part], axis=0) for part in parts])
     return np.nan_to_num(1 + (values - marks.typical[columns]) / span[columns], nan=1.0)
 
 

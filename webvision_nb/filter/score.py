@@ -75,33 +75,35 @@ def _nearest_class(
         )
     return labeller, posterior, findings, by_gloss
 
-# %% ../../nbs/02_filter/14_score.ipynb #043fbffb
+# %% ../../nbs/02_filter/14_score.ipynb #0993dd76
 def _on_topic(
-    experts: Experts, matches: Table | None, nearest: Array, findings: Findings, constants: Constants
+    experts: Experts, matches: Table | None, nearest: Array, rival: Array, findings: Findings, constants: Constants
 ) -> tuple[Array, dict[str, Array]]:
-    """2 × rows: the log-odds of showing the label, and the nearest class. Also the columns of the signals."""
+    """3 × rows: the log-odds of showing the label, the nearest class and the rival. Also the columns of the signals."""
     labels, count, targets = experts.labels, len(experts.classes), experts.targets()
     targets = targets + targets @ findings.includes().T
-    found = [resemblances(probe.fits(targets), labels, nearest, count) for probe in experts.probes.values()]
+    found = [resemblances(probe.fits(targets), labels, nearest, rival, count) for probe in experts.probes.values()]
     alone = {"probe": average_resemblance(found)} if found else {}
     if matches:
-        alone["siglip"] = resemblances(matches, labels, nearest, count)
+        alone["siglip"] = resemblances(matches, labels, nearest, rival, count)
         found.append(alone["siglip"])
     bins = [label for (label,) in findings.found["catch_all"]]
-    odds, judged = np.full((2, len(labels)), np.inf), ~np.isin(nearest, bins)
+    odds, judged = np.full((3, len(labels)), np.inf), ~np.isin(nearest, bins)
     if found and judged.any():
         resemblance = average_resemblance(found)
-        share = share_unlike(resemblance[1, judged], constants.lure / 2 if matches else constants.lure)
+        share = share_unlike(resemblance[1, judged], constants.lure)
         if matches and experts.prompts:
             shortfalls = shortfall(experts.prompts, experts.features[experts.prompts.encoder], nearest)[judged]
-            typical = alone.get("probe", resemblance)[1, judged]
-            share = max(share, share_described_better(typical, nearest[judged], shortfalls, constants))
+            beaten = share_described_better(
+                alone.get("probe", resemblance)[1, judged], nearest[judged], shortfalls, constants
+            )
+            share = max(min(beaten, constants.hidden * share), share_unlike(resemblance[1, judged], constants.lure / 2))
         share = max(share, 1 / (len(labels) + constants.clean_rows))
         slope, offset = topic_line(resemblance[1, judged], share, constants)
-        odds = np.where(np.isin([labels, nearest], bins), np.inf, slope * resemblance + offset)
+        odds = np.where(np.isin([labels, nearest, rival], bins), np.inf, slope * resemblance + offset)
     return odds, {name: values[0] for name, values in alone.items()}
 
-# %% ../../nbs/02_filter/14_score.ipynb #042bdc4c
+# %% ../../nbs/02_filter/14_score.ipynb #1926b4eb
 @dataclass(frozen=True)
 class Judgement:
     odds: Array  # log-odds that the label is right
@@ -133,11 +135,11 @@ def judge_pictures(experts: Experts, constants: Constants) -> Judgement | None:
         # The labeller weighs wordings for telling classes apart, which is only half of what is needed here.
         mix = wording_weights(labeller)
         matches = names.matches(experts.features[experts.prompts.encoder], mix + max(mix.mean(), 1))
-    on_topic, columns = _on_topic(experts, matches, nearest, findings, constants)
+    on_topic, columns = _on_topic(experts, matches, nearest, rival, findings, constants)
 
     off_label = log_expit(posterior.odds) + log_expit(-on_topic[0])
     wrong = np.logaddexp(log_expit(-posterior.odds), off_label)
-    another = np.exp(log_expit(-posterior.odds) + log_expit(on_topic[1]) - wrong)
+    another = expit(on_topic[2])
     odds = log_expit(posterior.odds) + log_expit(on_topic[0]) - wrong
     informed = _beats_chance(labels, posterior.guess, len(experts.classes))
     return Judgement(

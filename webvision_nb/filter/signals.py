@@ -48,10 +48,10 @@ def learn_trust(signals: Array, odds: Array, labels: Array) -> Array:
         used[np.flatnonzero(used)[sureness.argmin()]] = False
     return trust
 
-# %% ../../nbs/02_filter/12_signals.ipynb #d4aa050f
+# %% ../../nbs/02_filter/12_signals.ipynb #d6b52fab
 def trust_among(signals: Array) -> Array:
     agreement = signals.T @ signals[:, :1].sum(axis=1) / len(signals)
-    trust = np.sqrt(np.where(agreement > 2 / np.sqrt(len(signals)), agreement, 0))
+    trust = np.sqrt(np.where(agreement > 3 / np.sqrt(len(signals)), agreement, 0))
     trust[:1] = 1
     return trust
 
