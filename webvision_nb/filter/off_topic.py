@@ -3,40 +3,44 @@
 # %% auto #0
 __all__ = ['resemblances', 'average_resemblance', 'share_unlike', 'share_described_better', 'topic_line']
 
-# %% ../../nbs/02_filter/11_off_topic.ipynb #1ff57f13
+# %% ../../nbs/02_filter/11_off_topic.ipynb #b16a2650
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 from scipy.optimize import brentq
-from scipy.special import expit
+from scipy.special import expit, logit
 
+from ..core.arrays import blocks
 from ..core.store import Array
 from .held_out import Table, standing
 from .labeller import Constants
 
-# %% ../../nbs/02_filter/11_off_topic.ipynb #9c03dce2
-def resemblances(table: Table, labels: Array, nearest: Array, classes: int) -> Array:
-    """2 × rows: how much each picture resembles its label, and its nearest class."""
+# %% ../../nbs/02_filter/11_off_topic.ipynb #c12bb378
+def resemblances(table: Table, labels: Array, nearest: Array, rival: Array, classes: int) -> Array:
+    """3 × rows: how much each picture resembles its label, its nearest class (one of the other two), and its rival."""
     marks = standing(table, nearest, classes)
-    span = np.fmax(marks.typical - marks.null, 2 * marks.spread)
-    values, columns = np.stack([standing(table, labels, classes).own, marks.own]), np.stack([labels, nearest])
+    span, columns = np.fmax(marks.typical - marks.null, 2 * marks.spread), np.stack([labels, nearest, rival])
+    parts = blocks(len(labels), classes)
+    values = np.hstack([np.take_along_axis(table(part).T, columns[:, part], axis=0) for part in parts])
     return np.nan_to_num(1 + (values - marks.typical[columns]) / span[columns], nan=1.0)
 
 
 def average_resemblance(found: Sequence[Array]) -> Array:
     return np.average(found, axis=0, weights=[1 / max(np.square((one[1] - 1).clip(0)).mean(), 1e-6) for one in found])
 
-# %% ../../nbs/02_filter/11_off_topic.ipynb #2eb74a08
+# %% ../../nbs/02_filter/11_off_topic.ipynb #70ca966c
 def share_unlike(resemblance: Array, cut: float) -> float:
     return float(np.mean(resemblance < cut) - np.mean(resemblance > 2 - cut))
 
 
 def share_described_better(resemblance: Array, nearest: Array, shortfalls: Array, constants: Constants) -> float:
-    beaten = shortfalls > constants.shortfall
-    typical = pd.Series(resemblance).groupby(nearest).rank(pct=True).to_numpy() > 0.75
-    false_alarms = beaten[typical].mean() if typical.any() else 1.0
-    return float((beaten.mean() - false_alarms) / max(1 - false_alarms, 0.5))
+    typical, share = pd.Series(resemblance).groupby(nearest).rank(pct=True).to_numpy() > 0.75, 0.5
+    for _ in range(20):
+        beaten = shortfalls / constants.shortfall + logit(share) > 0
+        false_alarms = beaten[typical].mean()
+        share = np.clip((beaten.mean() - false_alarms) / max(1 - false_alarms, 0.5), 0, 0.5)
+    return float(share)
 
 # %% ../../nbs/02_filter/11_off_topic.ipynb #10e2fdd3
 def _offset(odds: Array, share: float) -> float:
