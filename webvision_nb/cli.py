@@ -66,7 +66,7 @@ def run_team(arguments: argparse.Namespace, run_dir: Path) -> list[str]:
     run_notebook("07_challenge", run_dir, _picked(arguments, f"{COMMON} {SCHEDULE}") | chosen)
     return [f"ensembles/{entry.replace('/', '-')}" for entry in entries]
 
-# %% ../nbs/cli.ipynb #481389dc
+# %% ../nbs/cli.ipynb #f1c12892
 def _refuse(arguments: argparse.Namespace, names: str, reason: str) -> None:
     for name, value in _picked(arguments, names).items():
         require(value is None, f"--{name} {reason}.")
@@ -82,16 +82,18 @@ def run_pipeline(arguments: argparse.Namespace) -> None:
     run_dir = Path(arguments.run_dir or default_run_dir(arguments.data)).expanduser()
     if arguments.team:
         _refuse(
-            arguments, "phases rows views minutes overrules model pretrained signals name", "does not go with --team"
+            arguments,
+            "phases rows views minutes overrules model encoder pretrained signals name",
+            "does not go with --team",
         )
         places = run_team(arguments, run_dir)
     elif arguments.phases:
-        _refuse(arguments, "minutes overrules entry", "does not go with --phases")
+        _refuse(arguments, "minutes overrules encoder entry", "does not go with --phases")
         places = run_phases(arguments, run_dir)
     else:
         _refuse(arguments, "entry", "needs --team")
         _refuse(arguments, "rows views", "needs --phases")
-        own = "minutes pretrained model overrules signals name"
+        own = "minutes pretrained model encoder overrules signals name"
         run_notebook("11_recipe", run_dir, _picked(arguments, f"{COMMON} {SCHEDULE} {own}"))
     print()
     for place in places:
@@ -154,14 +156,17 @@ def copy_notebooks(arguments: argparse.Namespace) -> None:
             shutil.copyfile(source / name, target / name)
     print(f"Copied {len(names)} notebooks to {target}. Start with 01_data.ipynb.")
 
-# %% ../nbs/cli.ipynb #b19e23a3
+# %% ../nbs/cli.ipynb #c8a40dd6
 def _add_run_options(run: argparse.ArgumentParser) -> None:
     run.add_argument("data", help="a folder or table, demo, cifar10 or cifar10n-worst")
     run.add_argument("--run-dir", help="where results go (default: runs/<name of the data>)")
     run.add_argument("--minutes", type=float, help="a time budget; what is left after the head goes to fine-tuning")
     run.add_argument("--overrules", metavar="CSV", help="decisions saved from report.html")
     run.add_argument("--pretrained", action=argparse.BooleanOptionalAction, help="default: yes, on a real crawl")
-    run.add_argument("--model", help="any timm model (default: DINOv2-small, or seresnext from scratch)")
+    run.add_argument(
+        "--model", help="a timm model or SigLIP (default: SigLIP 2 with DINOv2-small; seresnext from scratch)"
+    )
+    run.add_argument("--encoder", help="the encoder that judges labels beside SigLIP 2 (default: DINOv2-small)")
     run.add_argument("--columns", help="your column names, such as image=photo,label=breed")
     run.add_argument("--layout", help="where several fit: table, folders, subfolders, classes, sidecars or archives")
     run.add_argument("--images", metavar="FOLDER", help="the pictures' folder, where it cannot be found")

@@ -86,9 +86,9 @@ def time_checks(crawl: Crawl, rounds: int) -> list[Row]:
     note = f"{len(table)} files; {counts[0]} against {counts[1]} have a copy"
     return [speed_row("checks", "CleanVision", len(table), times[0], times[1], note)]
 
-# %% ../../nbs/12_benchmarks/3_reading_speed.ipynb #14cc06db
+# %% ../../nbs/12_benchmarks/3_reading_speed.ipynb #3dcb640e
 def time_second_runs(crawl: Crawl, device: torch.device) -> list[Row]:
-    given, table = {name: crawl.origin.get(name) for name in ("data", "columns", "subset")}, []
+    given, table = {name: crawl.origin.get(name) for name in ("data", "columns", "subset", "layout", "images")}, []
     for stage in ("01_data", "02_filter", "03_train", "04_finetune", "06_ensemble", "11_recipe"):
         for _ in range(2):
             start = time.perf_counter()

@@ -285,9 +285,13 @@ def load_crawl(
     how = f"{reading.about} (layout={reading.layout})"
     return Crawl(run, folder, home, manifest, classes, rejected, key, has_images, simulated, origin, how)
 
-# %% ../../nbs/01_data.ipynb #a5d8e032
-def describe_crawl(crawl: Crawl) -> str:
-    uses, faults = crawl.manifest["use"].value_counts(), crawl.manifest["fault"].value_counts()
+# %% ../../nbs/01_data.ipynb #b0d4bcbd
+def describe_crawl(crawl: Crawl, holds_out: bool = True) -> str:
+    """`holds_out` is false for a stage that learns from every training row."""
+    use_of = (
+        crawl.manifest["use"] if holds_out else crawl.manifest["use"].mask(crawl.manifest["split"] == "train", "train")
+    )
+    uses, faults = use_of.value_counts(), crawl.manifest["fault"].value_counts()
     kind, counts = "Simulated crawl" if crawl.simulated else "Crawl", crawl.training["label"].value_counts()
     lines = [f"{kind}: {len(crawl.manifest):,} rows, {len(crawl.classes):,} classes."]
     lines.append(f"  Read as {crawl.layout}.")

@@ -5,7 +5,7 @@ __all__ = ['NEEDS', 'FAULTS', 'REPORT_LISTS', 'available_signals', 'check_signal
            'choose_encoders', 'score_rows', 'published_scores', 'choose_signals', 'score_crawl', 'encoder_record',
            'last_settings', 'describe_scores', 'check_list', 'partial_list']
 
-# %% ../../nbs/02_filter.ipynb #694efa2c
+# %% ../../nbs/02_filter.ipynb #215cabba
 import os
 import re
 from collections.abc import Collection, Iterable
@@ -27,7 +27,7 @@ from ..core.params import as_list, choose, require
 from ..core.presets import pick_preset
 from ..core.published import find_model, model_folder
 from ..core.store import Array, check_name, digest
-from ..core.tables import TEXT, write_csv
+from ..core.tables import TEXT, read_stored, write_csv
 from ..data.duplicates import original_rows
 from .glosses import class_glosses
 from .overrules import current_overrules, obey
@@ -170,10 +170,10 @@ def _with_sample(crawl: Crawl, scoring: Scoring, voting: Array) -> Scoring:
     chosen = worth_seeing(crawl.labels[rows], contents(crawl, rows), first["score"].to_numpy()[rows], count)
     return replace(scoring, encoders=replace(encoders, seen=rows[chosen]))
 
-# %% ../../nbs/02_filter.ipynb #19cae700
+# %% ../../nbs/02_filter.ipynb #3cef35b2
 def _overruled(crawl: Crawl, scored: Path, decisions: pd.DataFrame, force: bool) -> Path:
     def build(folder: Path) -> None:
-        table = obey(pd.read_parquet(scored / "scores.parquet"), decisions)
+        table = obey(read_stored(scored / "scores.parquet"), decisions)
         table.attrs["output"] = folder.stem
         table.to_parquet(folder / "scores.parquet")
         write_csv(decisions, folder / "overrules.csv")
@@ -182,7 +182,7 @@ def _overruled(crawl: Crawl, scored: Path, decisions: pd.DataFrame, force: bool)
     settings = {"scores": scored.name, "decisions": digest(decisions.reset_index().to_numpy().tolist())}
     return crawl.run.output("scores", settings, obey, build, force=force)
 
-# %% ../../nbs/02_filter.ipynb #c2365cea
+# %% ../../nbs/02_filter.ipynb #0be0fdc2
 def published_scores(
     crawl: Crawl, scoring: Scoring, given: dict[str, Any], name: str | None, force: bool, every_row: bool = False
 ) -> pd.DataFrame:
@@ -203,7 +203,7 @@ def published_scores(
     if len(decisions):
         folder = _overruled(crawl, folder, decisions, force)
     crawl.run.publish(folder / "scores.parquet", f"scores/{name}.parquet" if name else "scores.parquet")
-    return pd.read_parquet(folder / "scores.parquet")
+    return read_stored(folder / "scores.parquet")
 
 
 def choose_signals(crawl: Crawl, signals: str | Iterable[str] | None, outside_images: bool = True) -> list[str]:
@@ -215,7 +215,7 @@ def choose_signals(crawl: Crawl, signals: str | Iterable[str] | None, outside_im
     wanted = wanted or {signal for signal in offered if signal != "siglip" or outside_images}
     return [signal for signal in NEEDS if signal in wanted]
 
-# %% ../../nbs/02_filter.ipynb #17bb189f
+# %% ../../nbs/02_filter.ipynb #bb072e72
 def score_crawl(
     crawl: Crawl,
     signals: str | Iterable[str] | None = None,
@@ -257,7 +257,7 @@ def encoder_record(crawl: Crawl, encoder: Model | str, size: int | None) -> dict
 def last_settings(crawl: Crawl) -> dict[str, Any]:
     """The arguments of `score_crawl` that made `scores.parquet`, or none if that was for another crawl."""
     path = crawl.run.folder / "scores.parquet"
-    about = pd.read_parquet(path, columns=["keep"]).attrs.get("settings", {}) if path.exists() else {}
+    about = read_stored(path, columns=["keep"]).attrs.get("settings", {}) if path.exists() else {}
     names = ("signals", "encoder", "encoder_size", "text_encoder", "siglip_sample", "wrong_share", "seed")
     return {name: about.get(name) for name in names} if about.get("crawl") == crawl.key else {}
 

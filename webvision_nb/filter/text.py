@@ -4,10 +4,11 @@
 __all__ = ['TEXT_ENCODER', 'MAX_TOKENS', 'WITHOUT_TEXT', 'FIELD_WEIGHTS', 'plain_text', 'captions', 'load_pretrained', 'encode',
            'encode_as_published', 'embed', 'other_classes', 'embedding_match', 'tfidf_match']
 
-# %% ../../nbs/02_filter/02_text.ipynb #d5ba0975
+# %% ../../nbs/02_filter/02_text.ipynb #031c476a
 import html
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 
 from ..core.cache import Batches, Rows, cache_folder, fill, text_keys
 from ..core.device import autocast, download_advice, memory_advice, send
+from ..core.encoders import hub_file
 from ..core.params import UserError
 from ..core.store import Array, Run, quiet
 
@@ -36,14 +38,14 @@ def captions(table: pd.DataFrame) -> pd.DataFrame:
     fields = pd.DataFrame({name: list(map(plain_text, table[name])) for name in ("title", "tags", "description")})
     return fields.assign(all=[". ".join(filter(None, row)) for row in fields.to_numpy()])
 
-# %% ../../nbs/02_filter/02_text.ipynb #b5abab06
-def load_pretrained(name: str, otherwise: str, device: torch.device) -> tuple[Any, Any]:
+# %% ../../nbs/02_filter/02_text.ipynb #14637eb0
+def load_pretrained(name: str, revision: str | None, device: torch.device) -> tuple[Any, Any]:
     """A transformers model and its tokenizer. Code that comes with a model is never run."""
     from transformers import AutoModel, AutoTokenizer
 
-    with quiet("transformers"), download_advice(name, otherwise):
-        model = AutoModel.from_pretrained(name, trust_remote_code=False, dtype=torch.float32)
-        return model.to(device).eval(), AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    with quiet("transformers"), download_advice(name, WITHOUT_TEXT):
+        model = AutoModel.from_pretrained(name, revision=revision, trust_remote_code=False, dtype=torch.float32)
+        return model.to(device).eval(), AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
 
 
 @torch.inference_mode()
@@ -64,15 +66,17 @@ def encode(model: Any, tokenizer: Any, texts: Sequence[str]) -> Iterator[tuple[A
                 states = model(input_ids=send(ids, model.device), attention_mask=present).last_hidden_state
             yield first + batch, F.normalize((states.float() * present[..., None]).sum(1)).cpu().numpy()
 
-# %% ../../nbs/02_filter/02_text.ipynb #35deddcb
-def encode_as_published(name: str, texts: Sequence[str], device: torch.device) -> Iterator[tuple[Array, Array]]:
+# %% ../../nbs/02_filter/02_text.ipynb #f3107fd7
+def encode_as_published(
+    name: str, revision: str | None, texts: Sequence[str], device: torch.device
+) -> Iterator[tuple[Array, Array]]:
     """Like `encode`, with the model's own pooling and prompt."""
     try:
         from sentence_transformers import SentenceTransformer
     except ImportError as error:
         raise UserError(f"The text_encoder {name} needs a library: pip install sentence-transformers") from error
     with quiet("transformers"), quiet("sentence_transformers"), download_advice(name, WITHOUT_TEXT):
-        model = SentenceTransformer(name, device=str(device), trust_remote_code=False).float()
+        model = SentenceTransformer(name, revision=revision, device=str(device), trust_remote_code=False).float()
     if isinstance(getattr(model, "max_seq_length", None), int):
         model.max_seq_length = min(model.max_seq_length, MAX_TOKENS)
     prompt = model.prompts.get(model.default_prompt_name or "query") or ""
@@ -86,16 +90,19 @@ def encode_as_published(name: str, texts: Sequence[str], device: torch.device) -
 
 
 def embed(run: Run, texts: Sequence[str], encoder: str, device: torch.device) -> Rows:
+    revision = None if Path(encoder).is_dir() else hub_file(encoder, "config.json", WITHOUT_TEXT).parent.name
+
     def compute(positions: Array, _: list[int]) -> Batches:
         wanted = [texts[i] for i in positions]
         if encoder == TEXT_ENCODER:
-            batches = encode(*load_pretrained(encoder, WITHOUT_TEXT, device), wanted)
+            batches = encode(*load_pretrained(encoder, revision, device), wanted)
         else:
-            batches = encode_as_published(encoder, wanted, device)
+            batches = encode_as_published(encoder, revision, wanted, device)
         for batch, vectors in batches:
             yield positions[batch], [vectors]
 
-    return fill([cache_folder(run, "text", encoder, embed)], text_keys(texts), compute, "Encoding text", device)[0]
+    folder = cache_folder(run, "text", [encoder, revision], embed)
+    return fill([folder], text_keys(texts), compute, "Encoding text", device)[0]
 
 # %% ../../nbs/02_filter/02_text.ipynb #11083b7f
 def other_classes(labels: Array, classes: int) -> Array:

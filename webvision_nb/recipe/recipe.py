@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Cleaning', 'cleaned_rows', 'Result', 'command_for', 'run_recipe', 'describe_result']
 
-# %% ../../nbs/11_recipe.ipynb #5d64e0b9
+# %% ../../nbs/11_recipe.ipynb #1641d5b5
 import shlex
 import time
 from dataclasses import asdict, dataclass, replace
@@ -20,6 +20,7 @@ from ..core.model import Model
 from ..core.presets import Options, pick_preset, read_options, result_name
 from ..core.published import publish_result
 from ..core.store import Array, read_json, write_json
+from ..core.tables import read_stored
 from webvision_nb.filter.filter import (
     Scoring,
     check_signals,
@@ -132,13 +133,17 @@ def _trained_candidate(
     # From scratch the head's backbone has learnt from the dropped rows, so it is never kept.
     return replace(trained, temperature=temperature), not plan.pretrained or clearly_lower(after, before, labels)
 
-# %% ../../nbs/11_recipe.ipynb #a1b9c509
-def _candidate_table(crawl: Crawl, tested: dict[str, pd.DataFrame], chosen: str, control: str) -> pd.DataFrame:
+# %% ../../nbs/11_recipe.ipynb #e559c121
+def _candidate_table(
+    crawl: Crawl, tested: dict[str, pd.DataFrame], keep: pd.Series, chosen: str, control: str
+) -> pd.DataFrame:
     labels, plain, rows = crawl.labels[tested[chosen].index], tested[control]["rank"].to_numpy() == 0, []
+    kept = keep.reindex(tested[chosen].index, fill_value=True).to_numpy()
     for name, found in tested.items():
         ranks = found["rank"].to_numpy()
         low, high = accuracy_interval(ranks == 0, labels)
         row = {"candidate": name, "chosen": name == chosen, "control": name == control, **accuracy(ranks, labels)}
+        row["kept_top1_class"] = accuracy(ranks[kept], labels[kept])["top1_class"] or 0.0
         rows.append(row | {"top1_class_low": low, "top1_class_high": high} | paired_gain(ranks == 0, plain, labels))
     return pd.DataFrame(rows)
 
@@ -161,7 +166,7 @@ def _build_recipe(folder: Path, crawl: Crawl, plan: Plan, cleaning: Cleaning, op
     metrics = accuracy_on(crawl, tested[chosen.name]) | {"pretrained": plan.pretrained, "cross_validated": folded}
     model = keep_candidate(chosen, heads[chosen.name], metrics | {"val": accuracy_on(crawl, validated)}, began, options)
 
-    _candidate_table(crawl, tested, chosen.name, control.name).to_parquet(folder / "candidates.parquet")
+    _candidate_table(crawl, tested, scores["keep"], chosen.name, control.name).to_parquet(folder / "candidates.parquet")
     cleaned_rows(scores).to_parquet(folder / "cleaned.parquet")
     tested[chosen.name].to_parquet(folder / "tested.parquet")
     networks = {one.name: one.encoders.own for one in candidates if one.name.startswith(("first", "second", "fine"))}
@@ -189,7 +194,7 @@ def command_for(crawl: Crawl, settings: dict[str, Any]) -> str:
             )
     return shlex.join(words)
 
-# %% ../../nbs/11_recipe.ipynb #aa38bcd3
+# %% ../../nbs/11_recipe.ipynb #f951659a
 def run_recipe(
     crawl: Crawl,
     model: str | None = None,
@@ -229,10 +234,10 @@ def run_recipe(
     given = {"model": model, "pretrained": pretrained, "encoder": encoder, "minutes": minutes, "signals": signals}
     command = command_for(crawl, given | asdict(replace(chosen, force=False, publish=True)))
     report = write_report(crawl, folder, kept, cleaning.scores, command)
-    tried, cleaned, tested = (pd.read_parquet(folder / f"{n}.parquet") for n in ("candidates", "cleaned", "tested"))
+    tried, cleaned, tested = (read_stored(folder / f"{n}.parquet") for n in ("candidates", "cleaned", "tested"))
     return Result(crawl.run.folder / "models" / name, tried, cleaned, cleaning.scores.attrs["findings"], tested, report)
 
-# %% ../../nbs/11_recipe.ipynb #f45a124e
+# %% ../../nbs/11_recipe.ipynb #1ea49510
 def describe_result(result: Result) -> str:
     actions, table = result.cleaned["action"].value_counts(), result.candidates
     best, metrics = table[table["chosen"]].iloc[0], read_json(result.folder / "metrics.json")
@@ -243,10 +248,15 @@ def describe_result(result: Result) -> str:
         f"{best['top1']:.1%}, and {best['top1_class']:.1%} by class "
         f"({best['top1_class_low']:.1%} to {best['top1_class_high']:.1%})."
     )
-    for other in table[~table["chosen"]].itertuples():
-        lines.append(f"  {'without cleaning' if other.control else other.candidate}: {other.top1_class:.1%} by class")
-        if other.control and best["low"] <= 0 <= best["high"]:
-            lines[-1] += ", a difference that may be chance"
+    others = table[~table["chosen"]].assign(candidate=table["candidate"].mask(table["control"], "without cleaning"))
     if metrics["noisy_labels"]:
-        lines.append("That is against the crawl's own labels, so every wrong one counts against the model.")
+        lines.append("Those are the crawl's own labels, so a model gains by copying their mistakes.")
+        lines.append(
+            f"On the rows that were kept, which are also the easier ones: {best['kept_top1_class']:.1%} by class."
+        )
+        lines += [f"  {one.candidate}: {one.kept_top1_class:.1%} on those" for one in others.itertuples()]
+        return "\n".join(lines)
+    for one in others.itertuples():
+        by_chance = ", a difference that may be chance" if one.control and best["low"] <= 0 <= best["high"] else ""
+        lines.append(f"  {one.candidate}: {one.top1_class:.1%} by class{by_chance}")
     return "\n".join(lines)

@@ -9,7 +9,7 @@ import hashlib
 import json
 from typing import Any
 
-# %% ../../nbs/13_review/2_page.ipynb #5f01a3fc
+# %% ../../nbs/13_review/2_page.ipynb #2dcddb59
 STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1d2430; max-width: 1100px; margin: 0 auto; padding: 0 16px 70px }
 h1 { margin: 20px 0 4px; overflow-wrap: anywhere } h2 { margin: 26px 0 6px; font-size: 19px } p { margin: 6px 0 }
@@ -42,7 +42,7 @@ The closest calls of each class come first. Keep a row under its label, drop it,
 class. Then save your decisions, and run again with <code>--overrules overrules.csv</code>.</p>
 <div class="bar" id="tabs"></div><div id="gallery"></div><datalist id="names"></datalist>
 <h2>Accuracy</h2>
-<p class="note">No row had a part in the model that it measures. Gains are by class, with a paired 95% interval.
+<p class="note">No row had a part in the model that it measures. Any gains are by class, with a paired 95% interval.
 The intervals cover the luck of those rows, and not that of training.</p>
 <div id="accuracy"></div><div id="curves"></div>
 <h2>Noise in each class</h2><div id="classes"></div>
@@ -156,7 +156,7 @@ $("#names").append(...[...names].sort().map(value => make("option", {value})));
 $("#tabs button").click(), tally();
 """
 
-# %% ../../nbs/13_review/2_page.ipynb #29121049
+# %% ../../nbs/13_review/2_page.ipynb #d72bb5d7
 SUMMARY = """
 const {facts, actions, results: {chosen, control}} = data;
 $("h1").textContent = document.title = "Report on " + data.name;
@@ -169,7 +169,8 @@ $("#facts").textContent = [
 $("#figures").append(...[
   [share(chosen.top1_class),
    `top-1 by class\\n${[chosen.top1_class_low, chosen.top1_class_high].map(share).join(" to ")}`],
-  [share(control.top1_class), "without cleaning"],
+  facts.noisy_labels ? [share(chosen.kept_top1_class), "on the rows kept, which are also the easier ones"]
+    : [share(control.top1_class), "without cleaning"],
   ...["kept", "relabelled", "dropped"].map(action => [number(actions[action] ?? 0), "rows " + action]),
 ].map(([value, words]) => make("div", {}, make("b", {}, value), words)));
 for (const [name, content] of Object.entries(data.tables)) table($("#" + name), content);

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['GALLERY_SIZES', 'thumbnail', 'galleries', 'class_rows', 'confusable', 'curves', 'write_report']
 
-# %% ../../nbs/13_review/1_report.ipynb #dac5f039
+# %% ../../nbs/13_review/1_report.ipynb #c2eb6e59
 import base64
 import io
 from pathlib import Path
@@ -17,6 +17,7 @@ from ..core.crawl import Crawl
 from ..core.images import Source, open_image
 from ..core.model import Model
 from ..core.store import atomic, progress, read_json
+from ..core.tables import read_stored
 from ..data.data import describe_crawl
 from ..filter.overrules import current_overrules
 from ..filter.text import plain_text
@@ -100,13 +101,13 @@ def curves(about: dict[str, Any], tested: pd.DataFrame) -> list[dict[str, str]]:
     caption = "Calibration, in eight equal groups of the measured rows. Wrong labels pull the line down."
     return [*found, chart(lines, caption, xlabel="confidence", ylabel="share that is right")]
 
-# %% ../../nbs/13_review/1_report.ipynb #78dc90fd
+# %% ../../nbs/13_review/1_report.ipynb #107cae8d
 def _table(table: pd.DataFrame, shares: tuple[str, ...] = ()) -> dict[str, Any]:
     rows = table.round(8).astype(object).where(table.notna(), None).to_numpy().tolist()
     return {"columns": list(table), "rows": rows, "shares": shares}
 
 
-def _accuracy_rows(table: pd.DataFrame) -> pd.DataFrame:
+def _accuracy_rows(table: pd.DataFrame, noisy: bool) -> pd.DataFrame:
     roles = np.where(table["chosen"], " ← chosen", "") + np.where(table["control"], " (no cleaning)", "")
     gains = [
         f"{100 * g:+.1f} ({100 * a:+.1f} to {100 * b:+.1f})" for g, a, b in table[["gain", "low", "high"]].to_numpy()
@@ -114,6 +115,8 @@ def _accuracy_rows(table: pd.DataFrame) -> pd.DataFrame:
     shown = {"candidate": table["candidate"] + roles}
     shown |= {"top-1": table["top1"], "top-1 by class": table["top1_class"]}
     shown["95% interval"] = [f"{a:.1%} to {b:.1%}" for a, b in table[["top1_class_low", "top1_class_high"]].to_numpy()]
+    if noisy:  # where a gain would measure how well the wrong labels were copied
+        return pd.DataFrame(shown | {"on kept rows": table["kept_top1_class"]})
     return pd.DataFrame(shown | {"points over no cleaning": np.where(table["control"], "", gains)})
 
 
@@ -122,7 +125,7 @@ def write_report(crawl: Crawl, recipe: Path, model: Model, scores: pd.DataFrame,
 
     def build(folder: Path) -> None:
         about = read_json(recipe / "recipe.json")
-        cleaned, tested, tried = (pd.read_parquet(recipe / f"{n}.parquet") for n in ("cleaned", "tested", "candidates"))
+        cleaned, tested, tried = (read_stored(recipe / f"{n}.parquet") for n in ("cleaned", "tested", "candidates"))
         data = {
             "name": Path(crawl.origin.get("data", "table")).name,
             "facts": {
@@ -131,13 +134,15 @@ def write_report(crawl: Crawl, recipe: Path, model: Model, scores: pd.DataFrame,
                 **model.metrics,
             },
             "command": command,
-            "read": describe_crawl(crawl),
+            "read": describe_crawl(crawl, holds_out=False),
             "actions": cleaned["action"].value_counts().to_dict(),
             "results": {role: tried[tried[role]].iloc[0].to_dict() for role in ("chosen", "control")},
             "findings": [finding["message"] for finding in scores.attrs["findings"]],
             "rejectedCount": len(crawl.rejected),
             "tables": {
-                "accuracy": _table(_accuracy_rows(tried), ("top-1", "top-1 by class")),
+                "accuracy": _table(
+                    _accuracy_rows(tried, model.metrics["noisy_labels"]), ("top-1", "top-1 by class", "on kept rows")
+                ),
                 "classes": _table(class_rows(crawl, cleaned, tested), ("estimated noise", "top-1")),
                 "confusable": _table(confusable(scores), ("share of the class",)),
                 "rejected": _table(crawl.rejected.head(2000)),
