@@ -215,7 +215,7 @@ def choose_signals(crawl: Crawl, signals: str | Iterable[str] | None, outside_im
     wanted = wanted or {signal for signal in offered if signal != "siglip" or outside_images}
     return [signal for signal in NEEDS if signal in wanted]
 
-# %% ../../nbs/02_filter.ipynb #bb072e72
+# %% ../../nbs/02_filter.ipynb #326c9084
 def score_crawl(
     crawl: Crawl,
     signals: str | Iterable[str] | None = None,
@@ -257,7 +257,7 @@ def encoder_record(crawl: Crawl, encoder: Model | str, size: int | None) -> dict
 def last_settings(crawl: Crawl) -> dict[str, Any]:
     """The arguments of `score_crawl` that made `scores.parquet`, or none if that was for another crawl."""
     path = crawl.run.folder / "scores.parquet"
-    about = read_stored(path, columns=["keep"]).attrs.get("settings", {}) if path.exists() else {}
+    about = read_stored(path, ["keep"]).attrs.get("settings", {}) if path.exists() else {}
     names = ("signals", "encoder", "encoder_size", "text_encoder", "siglip_sample", "wrong_share", "seed")
     return {name: about.get(name) for name in names} if about.get("crawl") == crawl.key else {}
 
