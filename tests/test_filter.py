@@ -7,10 +7,9 @@ from conftest import CPU, write_crawl
 from sklearn.metrics import roc_auc_score
 
 from webvision_nb import UserError, load_crawl, partial_list, score_crawl, train_model
-from webvision_nb.benchmarks.quality import compare_filters
+from webvision_nb.benchmarks.quality import Peers, compare_filters
 from webvision_nb.core.gold import auroc, signal_table
 from webvision_nb.core.store import Run
-from webvision_nb.filter import siglip
 from webvision_nb.filter.glosses import class_glosses, class_parents, wordnet
 from webvision_nb.filter.text import TEXT_ENCODER, embed
 
@@ -100,7 +99,8 @@ def test_text_that_says_nothing_is_ignored(tmp_path):
 
 
 def test_the_peer_comparison_runs(tiny):
-    table = compare_filters(replace(tiny, simulated=True)).set_index("method")
+    table = compare_filters(Peers(replace(tiny, simulated=True), CPU)).set_index("method")
+    assert table.loc["webvision_nb", "auroc"] > table.loc["our best signal", "auroc"] - 0.005
     assert (table["auroc_low"] < table["auroc"]).all() and table.loc["cleanlab", "auroc"] > 0.7
 
 
@@ -118,9 +118,9 @@ def test_siglip_catches_a_class_of_the_wrong_sense(real_data, tmp_path):
     classes = pd.read_csv(real_data / "flickr10/classes.csv").replace({"label": {"bird": "crane"}})
     classes.to_csv(tmp_path / "classes.csv", index=False)
     crawl = load_crawl(table.assign(image=f"{real_data}/flickr10/" + table["image"]), tmp_path / "run", root=tmp_path)
-    _, overrule, doubted = siglip.siglip_signal(crawl, np.arange(len(table)), class_glosses(crawl.class_table), 0, CPU)
-    assert doubted == ["crane"] and np.isnan(overrule[:24]).all()
-    assert (overrule[24:38] < 0).mean() > 0.8 and (overrule[38:] > 0).mean() > 0.6
+    scores = score_crawl(crawl, "probe,siglip", every_row=True)
+    assert scores.attrs["doubted"] == ["crane"] and "wrong sense" not in scores["verdict"][:24].tolist()
+    assert (scores["verdict"][24:38] == "wrong sense").mean() > 0.8 and scores["keep"][38:].mean() > 0.6
 
 
 def test_on_real_captions_the_score_beats_rank(real_data, tmp_path):
