@@ -3,13 +3,13 @@
 # %% auto #0
 __all__ = ['Experts', 'wording_weights', 'Judgement', 'judge_pictures']
 
-# %% ../../nbs/02_filter/14_score.ipynb #32ec3477
+# %% ../../nbs/02_filter/14_score.ipynb #7fffdb75
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import sparse
-from scipy.special import expit, log_expit
+from scipy.special import expit, log_expit, logit
 
 from ..core.store import Array
 from .findings import Findings, examine_classes
@@ -75,7 +75,7 @@ def _nearest_class(
         )
     return labeller, posterior, findings, by_gloss
 
-# %% ../../nbs/02_filter/14_score.ipynb #0993dd76
+# %% ../../nbs/02_filter/14_score.ipynb #85a8930c
 def _on_topic(
     experts: Experts, matches: Table | None, nearest: Array, rival: Array, findings: Findings, constants: Constants
 ) -> tuple[Array, dict[str, Array]]:
@@ -100,7 +100,9 @@ def _on_topic(
             share = max(min(beaten, constants.hidden * share), share_unlike(resemblance[1, judged], constants.lure / 2))
         share = max(share, 1 / (len(labels) + constants.clean_rows))
         slope, offset = topic_line(resemblance[1, judged], share, constants)
-        odds = np.where(np.isin([labels, nearest, rival], bins), np.inf, slope * resemblance + offset)
+        # The share is that of nearest classes. A rival need not be one, so it is judged by Bayes' rule alone.
+        offsets = [[offset], [offset], [-logit(share) - slope * (1 + constants.lure) / 2]]
+        odds = np.where(np.isin([labels, nearest, rival], bins), np.inf, slope * resemblance + offsets)
     return odds, {name: values[0] for name, values in alone.items()}
 
 # %% ../../nbs/02_filter/14_score.ipynb #1926b4eb
