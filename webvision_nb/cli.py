@@ -18,12 +18,12 @@ from .core.notebooks import notebook_files, notebook_folder
 from .core.params import UserError, check_export, choose, require
 from .core.runner import run_notebook, tune_process
 
-# %% ../nbs/cli.ipynb #f24962bd
+# %% ../nbs/cli.ipynb #aaf47046
 def _picked(arguments: argparse.Namespace, names: str) -> dict[str, Any]:
     return {name: vars(arguments)[name] for name in names.split()}
 
 
-COMMON = "data columns subset seed device devices"
+COMMON = "data columns subset layout images seed device devices"
 SCHEDULE = "preset epochs image_size batch_size learning_rate accumulate force"
 
 
@@ -66,7 +66,7 @@ def run_team(arguments: argparse.Namespace, run_dir: Path) -> list[str]:
     run_notebook("07_challenge", run_dir, _picked(arguments, f"{COMMON} {SCHEDULE}") | chosen)
     return [f"ensembles/{entry.replace('/', '-')}" for entry in entries]
 
-# %% ../nbs/cli.ipynb #481389dc
+# %% ../nbs/cli.ipynb #f1c12892
 def _refuse(arguments: argparse.Namespace, names: str, reason: str) -> None:
     for name, value in _picked(arguments, names).items():
         require(value is None, f"--{name} {reason}.")
@@ -82,16 +82,18 @@ def run_pipeline(arguments: argparse.Namespace) -> None:
     run_dir = Path(arguments.run_dir or default_run_dir(arguments.data)).expanduser()
     if arguments.team:
         _refuse(
-            arguments, "phases rows views minutes overrules model pretrained signals name", "does not go with --team"
+            arguments,
+            "phases rows views minutes overrules model encoder pretrained signals name",
+            "does not go with --team",
         )
         places = run_team(arguments, run_dir)
     elif arguments.phases:
-        _refuse(arguments, "minutes overrules entry", "does not go with --phases")
+        _refuse(arguments, "minutes overrules encoder entry", "does not go with --phases")
         places = run_phases(arguments, run_dir)
     else:
         _refuse(arguments, "entry", "needs --team")
         _refuse(arguments, "rows views", "needs --phases")
-        own = "minutes pretrained model overrules signals name"
+        own = "minutes pretrained model encoder overrules signals name"
         run_notebook("11_recipe", run_dir, _picked(arguments, f"{COMMON} {SCHEDULE} {own}"))
     print()
     for place in places:
@@ -154,15 +156,20 @@ def copy_notebooks(arguments: argparse.Namespace) -> None:
             shutil.copyfile(source / name, target / name)
     print(f"Copied {len(names)} notebooks to {target}. Start with 01_data.ipynb.")
 
-# %% ../nbs/cli.ipynb #862bc239
+# %% ../nbs/cli.ipynb #c8a40dd6
 def _add_run_options(run: argparse.ArgumentParser) -> None:
     run.add_argument("data", help="a folder or table, demo, cifar10 or cifar10n-worst")
     run.add_argument("--run-dir", help="where results go (default: runs/<name of the data>)")
     run.add_argument("--minutes", type=float, help="a time budget; what is left after the head goes to fine-tuning")
     run.add_argument("--overrules", metavar="CSV", help="decisions saved from report.html")
     run.add_argument("--pretrained", action=argparse.BooleanOptionalAction, help="default: yes, on a real crawl")
-    run.add_argument("--model", help="any timm model (default: DINOv2-small, or seresnext from scratch)")
+    run.add_argument(
+        "--model", help="a timm model or SigLIP (default: SigLIP 2 with DINOv2-small; seresnext from scratch)"
+    )
+    run.add_argument("--encoder", help="the encoder that judges labels beside SigLIP 2 (default: DINOv2-small)")
     run.add_argument("--columns", help="your column names, such as image=photo,label=breed")
+    run.add_argument("--layout", help="where several fit: table, folders, subfolders, classes, sidecars or archives")
+    run.add_argument("--images", metavar="FOLDER", help="the pictures' folder, where it cannot be found")
     run.add_argument("--subset", help="of WebVision: google, flickr or mini")
     run.add_argument("--signals", help="score with these only, such as text,rank")
     run.add_argument("--name", help="of the result, under models/")
@@ -208,7 +215,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.set_defaults(flags=[flag for action in run._actions + guess._actions for flag in action.option_strings])
     return parser
 
-
+# %% ../nbs/cli.ipynb #7836090b
 def main(argv: Sequence[str] | None = None) -> int:
     tune_process()
     parser = make_parser()
@@ -220,6 +227,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return arguments.action(arguments) or 0
     except (UserError, OSError) as error:
         print(f"webvision: {error}", file=sys.stderr)
+        return 2
+    except MemoryError as error:
+        print(f"webvision: {str(error) or 'Memory ran out.'}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("\nStopped. The same command carries on from here.", file=sys.stderr)
