@@ -10,7 +10,6 @@ from webvision_nb import UserError, load_crawl, partial_list, score_crawl, train
 from webvision_nb.benchmarks.quality import compare_filters
 from webvision_nb.core.gold import auroc, signal_table
 from webvision_nb.core.store import Run
-from webvision_nb.filter import siglip
 from webvision_nb.filter.glosses import class_glosses, class_parents, wordnet
 from webvision_nb.filter.text import TEXT_ENCODER, embed
 
@@ -118,9 +117,9 @@ def test_siglip_catches_a_class_of_the_wrong_sense(real_data, tmp_path):
     classes = pd.read_csv(real_data / "flickr10/classes.csv").replace({"label": {"bird": "crane"}})
     classes.to_csv(tmp_path / "classes.csv", index=False)
     crawl = load_crawl(table.assign(image=f"{real_data}/flickr10/" + table["image"]), tmp_path / "run", root=tmp_path)
-    _, overrule, doubted = siglip.siglip_signal(crawl, np.arange(len(table)), class_glosses(crawl.class_table), 0, CPU)
-    assert doubted == ["crane"] and np.isnan(overrule[:24]).all()
-    assert (overrule[24:38] < 0).mean() > 0.8 and (overrule[38:] > 0).mean() > 0.6
+    scores = score_crawl(crawl)
+    assert scores.attrs["doubted"] == ["crane"] and "wrong sense" not in set(scores["verdict"][:24])
+    assert (scores["verdict"][24:38] == "wrong sense").mean() > 0.8 and scores["keep"][38:].mean() > 0.6
 
 
 def test_on_real_captions_the_score_beats_rank(real_data, tmp_path):

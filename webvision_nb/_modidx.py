@@ -1236,6 +1236,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                           'webvision_nb/filter/off_topic.py'),
                                                'webvision_nb.filter.off_topic.average_resemblance': ( '02_filter/off_topic.html#average_resemblance',
                                                                                                       'webvision_nb/filter/off_topic.py'),
+                                               'webvision_nb.filter.off_topic.bayes_offset': ( '02_filter/off_topic.html#bayes_offset',
+                                                                                               'webvision_nb/filter/off_topic.py'),
                                                'webvision_nb.filter.off_topic.resemblances': ( '02_filter/off_topic.html#resemblances',
                                                                                                'webvision_nb/filter/off_topic.py'),
                                                'webvision_nb.filter.off_topic.share_described_better': ( '02_filter/off_topic.html#share_described_better',

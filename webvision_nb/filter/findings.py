@@ -67,7 +67,7 @@ def find_catch_alls(labels: Array, names: Sequence[str], features: Array | None,
         found |= ill_named & varied & (sizes >= 2 * FEWEST)
     return found & (sizes > 0)
 
-# %% ../../nbs/02_filter/13_findings.ipynb #1b18cb2e
+# %% ../../nbs/02_filter/13_findings.ipynb #4b934e95
 def find_other_senses(labels: Array, prompts: Prompts, features: Array) -> tuple[Array, Array]:
     """For each class, whether it shows another sense. For each row, log-odds that replace all others, or NaN."""
     meanings = np.where(prompts.defined[:, None], prompts.wordings[-1], prompts.wordings.mean(axis=0))
@@ -76,7 +76,10 @@ def find_other_senses(labels: Array, prompts: Prompts, features: Array) -> tuple
         np.bincount(labels, minlength=len(meanings)) >= FEWEST
     )
     doubted &= np.nanmedian(marks.lift) > 1
-    stands, odds = (marks.own - marks.null[labels]) / marks.spread[labels], np.full(len(labels), np.nan)
+    stands, odds = (
+        (marks.own - np.fmin(marks.null, marks.typical)[labels]) / marks.spread[labels],
+        np.full(len(labels), np.nan),
+    )
     for label in np.flatnonzero(doubted & prompts.defined):
         own = stands[labels == label]
         if (own > 2).sum() >= max(3, len(own) / 10):

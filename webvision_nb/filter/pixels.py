@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['IN_MEMORY', 'EXACT_UP_TO', 'unit_rows', 'centred', 'nearest', 'neighbour_graph', 'propagate']
 
-# %% ../../nbs/02_filter/07_pixels.ipynb #6177857e
+# %% ../../nbs/02_filter/07_pixels.ipynb #84c4c5d4
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,12 +13,11 @@ import torch
 from scipy import sparse
 from sklearn.preprocessing import normalize
 
-from ..core.arrays import blocks, by_class
-from ..core.cache import Rows
+from ..core.arrays import Features, blocks, by_class
 from ..core.store import Array, progress
 from .held_out import Table
 
-# %% ../../nbs/02_filter/07_pixels.ipynb #536a9d4e
+# %% ../../nbs/02_filter/07_pixels.ipynb #0cd9d7da
 IN_MEMORY = 1 << 28  # numbers
 
 
@@ -29,7 +28,7 @@ def _room(rows: int, columns: int, scratch: Path | None) -> Array:
         return np.asarray(np.memmap(file, np.float32, "w+", shape=(rows, columns)))
 
 
-def unit_rows(features: Array | Rows, rows: Array, scratch: Path | None = None) -> Array:
+def unit_rows(features: Features, rows: Array, scratch: Path | None = None) -> Array:
     """The features of `rows`, at unit length."""
     unit = _room(len(rows), features[:1].shape[1], scratch)
     for part in blocks(*unit.shape):

@@ -3,7 +3,9 @@
 # %% auto #0
 __all__ = ['Probe', 'picture_targets']
 
-# %% ../../nbs/02_filter/08_probe.ipynb #72fbc925
+# %% ../../nbs/02_filter/08_probe.ipynb #2917dd3f
+from collections.abc import Callable
+
 import numpy as np
 from scipy import sparse
 
@@ -11,7 +13,7 @@ from ..core.arrays import blocks
 from ..core.store import Array
 from .held_out import Table
 
-# %% ../../nbs/02_filter/08_probe.ipynb #e9b9509c
+# %% ../../nbs/02_filter/08_probe.ipynb #01cd1bb8
 class Probe:
     """Ridge regression on one encoder's features. Rows with the same number in `pictures` have the same features."""
 
@@ -32,27 +34,30 @@ class Probe:
 
     def _sums(self, targets: sparse.csr_array) -> Array:
         """Classes × features: the sum of each class's centred features."""
-        parts = blocks(len(self.first), self.features.shape[1])
-        return sum(targets[part].T @ (self.features[self.first[part]] - self.mean) for part in parts)
+        sums = np.zeros((targets.shape[1], len(self.mean)), np.float32)
+        for part in blocks(len(self.first), len(self.mean)):
+            sums += targets[part].T @ (self.features[self.first[part]] - self.mean)
+        return sums
 
-    def _held_out(self, targets: sparse.csr_array, weights: Array, basis: Array) -> Table:
-        """`(fits - their mean) @ basis`, where `targets` has a row for each picture."""
-        weights, usual = weights @ basis, (targets.sum(axis=0) / len(self.first)) @ basis
+    def _held_out(self, targets: sparse.csr_array, weights: Array, mixed: Callable[[Array], Array]) -> Table:
+        """The fits less their mean, `mixed` by a linear map. `targets` has a row for each picture."""
+        weights, usual = mixed(weights), mixed(targets.sum(axis=0) / len(self.first))
 
         def table(rows: slice | Array) -> Array:
-            fits, own = self.features[rows] @ weights - self.mean @ weights, targets[self.pictures[rows]] @ basis
+            fits, own = self.features[rows] @ weights - self.mean @ weights, mixed(targets[self.pictures[rows]])
             return (fits - self.leverage[rows] * (own - usual)) / (1 - self.leverage[rows])
 
         return table
 
     def fits(self, targets: sparse.csr_array) -> Table:
-        return self._held_out(targets, self.inverse @ self._sums(targets).T, np.eye(targets.shape[1], dtype=np.float32))
+        return self._held_out(targets, self.inverse @ self._sums(targets).T, lambda values: values)
 
     def logits(self, targets: sparse.csr_array) -> Table:
         targets = sparse.diags_array(1 / targets.sum(axis=1).clip(1)) @ targets
         sums, sizes = self._sums(targets), targets.sum(axis=0) + 1  # as if each class had one more, average, picture
         weights = self.inverse @ sums.T
-        raw = self._held_out(targets, weights, np.linalg.inv(np.diag(sizes) - sums @ weights))
+        basis = np.linalg.inv(np.diag(sizes) - sums @ weights)
+        raw = self._held_out(targets, weights, lambda values: values @ basis)
         parts = blocks(*targets.shape)
         distances = sum(targets[part].multiply(raw(self.first[part])).sum(axis=0) for part in parts) / sizes
         return lambda rows: raw(rows) - distances.clip(0) / 2

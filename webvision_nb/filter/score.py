@@ -3,13 +3,13 @@
 # %% auto #0
 __all__ = ['Experts', 'wording_weights', 'Judgement', 'judge_pictures']
 
-# %% ../../nbs/02_filter/14_score.ipynb #7fffdb75
+# %% ../../nbs/02_filter/14_score.ipynb #b4a07370
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import sparse
-from scipy.special import expit, log_expit, logit
+from scipy.special import expit, log_expit
 
 from ..core.store import Array
 from .findings import Findings, examine_classes
@@ -18,6 +18,7 @@ from .labeller import Constants, Labeller, Posterior, fit_labeller, judge_labels
 from .names import Names, Prompts, check_names, shortfall
 from webvision_nb.filter.off_topic import (
     average_resemblance,
+    bayes_offset,
     resemblances,
     share_described_better,
     share_unlike,
@@ -25,7 +26,7 @@ from webvision_nb.filter.off_topic import (
 )
 from .probe import Probe, picture_targets
 
-# %% ../../nbs/02_filter/14_score.ipynb #bf9d2a3f
+# %% ../../nbs/02_filter/14_score.ipynb #81ed6a59
 @dataclass(frozen=True)
 class Experts:
     labels: Array
@@ -43,7 +44,8 @@ class Experts:
         return check_names(self.prompts, self.features[self.prompts.encoder], self.labels) if self.prompts else None
 
     def tables(self, names: Names | None) -> dict[str, Table]:
-        tables = {name: probe.logits(self.targets()) for name, probe in self.probes.items()} | dict(self.ready)
+        targets = self.targets()
+        tables = {name: probe.logits(targets) for name, probe in self.probes.items()} | dict(self.ready)
         if names and self.prompts:
             for number, mix in enumerate(np.eye(len(names.vectors))):
                 tables[f"wording {number}"] = names.matches(self.features[self.prompts.encoder], mix)
@@ -75,7 +77,7 @@ def _nearest_class(
         )
     return labeller, posterior, findings, by_gloss
 
-# %% ../../nbs/02_filter/14_score.ipynb #85a8930c
+# %% ../../nbs/02_filter/14_score.ipynb #a7292654
 def _on_topic(
     experts: Experts, matches: Table | None, nearest: Array, rival: Array, findings: Findings, constants: Constants
 ) -> tuple[Array, dict[str, Array]]:
@@ -98,10 +100,9 @@ def _on_topic(
                 alone.get("probe", resemblance)[1, judged], nearest[judged], shortfalls, constants
             )
             share = max(min(beaten, constants.hidden * share), share_unlike(resemblance[1, judged], constants.lure / 2))
-        share = max(share, 1 / (len(labels) + constants.clean_rows))
         slope, offset = topic_line(resemblance[1, judged], share, constants)
         # The share is that of nearest classes. A rival need not be one, so it is judged by Bayes' rule alone.
-        offsets = [[offset], [offset], [-logit(share) - slope * (1 + constants.lure) / 2]]
+        offsets = [[offset], [offset], [bayes_offset(slope, share, len(labels), constants)]]
         odds = np.where(np.isin([labels, nearest, rival], bins), np.inf, slope * resemblance + offsets)
     return odds, {name: values[0] for name, values in alone.items()}
 

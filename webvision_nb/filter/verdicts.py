@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['FEATURE_SIGNALS', 'SURE_ENOUGH', 'Evidence', 'weigh', 'score_arrays']
 
-# %% ../../nbs/02_filter/15_verdicts.ipynb #7de53f21
+# %% ../../nbs/02_filter/15_verdicts.ipynb #4125ae39
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,8 +13,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
-from ..core.arrays import blocks, percentile
-from ..core.cache import Rows
+from ..core.arrays import Features, blocks, percentile
 from ..core.params import require
 from ..core.sampling import TopK, join_top_k, top_k
 from ..core.store import Array
@@ -38,7 +37,7 @@ from webvision_nb.filter.signals import (
 
 FEATURE_SIGNALS = ("prototype", "density", "confusion", "coarse", "graph", "probe")
 
-# %% ../../nbs/02_filter/15_verdicts.ipynb #30bbc7aa
+# %% ../../nbs/02_filter/15_verdicts.ipynb #9e113f28
 @dataclass
 class Evidence:
     """What is known about some rows. Every array has an entry for each."""
@@ -51,7 +50,7 @@ class Evidence:
     columns: dict[str, Array] = field(default_factory=dict)  # signals that are already worked out
     mismatches: dict[str, Array] = field(default_factory=dict)  # the same, against a wrong class
     text_vectors: Array | None = None
-    features: Mapping[str, Array | Rows] = field(default_factory=dict)  # for each encoder, as it gives them
+    features: Mapping[str, Features] = field(default_factory=dict)  # for each encoder, as it gives them
     prompts: Prompts | None = None
     predicted: TopK | None = None  # held-out probabilities
     coarse: TopK | None = None
