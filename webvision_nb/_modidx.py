@@ -1322,6 +1322,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                           'webvision_nb/filter/score.py'),
                                            'webvision_nb.filter.score.Judgement': ( '02_filter/score.html#judgement',
                                                                                     'webvision_nb/filter/score.py'),
+                                           'webvision_nb.filter.score._Nearest': ( '02_filter/score.html#_nearest',
+                                                                                   'webvision_nb/filter/score.py'),
                                            'webvision_nb.filter.score._beats_chance': ( '02_filter/score.html#_beats_chance',
                                                                                         'webvision_nb/filter/score.py'),
                                            'webvision_nb.filter.score._nearest_class': ( '02_filter/score.html#_nearest_class',

@@ -17,11 +17,11 @@ from ..core.arrays import blocks
 from ..core.store import Array
 from .held_out import Table
 
-# %% ../../nbs/02_filter/10_labeller.ipynb #0cb4de9e
+# %% ../../nbs/02_filter/10_labeller.ipynb #d24d9f2e
 @dataclass(frozen=True)
 class Constants:
     ridge: float = 8.0  # the probe's penalty, in pictures: a direction must vary this much in all to be learnt from
-    lure: float = 0.5  # how much a wrongly labelled picture resembles its label, from 0 (not at all) to 1
+    lure: float = 0.4  # how much a wrongly labelled picture resembles its label, from 0 (not at all) to 1
     hidden: float = 6.0  # mistakes for each one that is plain to see
     sharpen: float = 1.5  # how much surer the experts are of the true class than of the label
     clean_rows: float = 10.0  # imaginary right rows, which settle a tie in favour of the labels

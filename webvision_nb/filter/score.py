@@ -56,57 +56,63 @@ class Experts:
 def wording_weights(labeller: Labeller) -> Array:
     return np.array([weight for name, weight in labeller.weights.items() if name.startswith("wording ")])
 
-# %% ../../nbs/02_filter/14_score.ipynb #0b4516fc
-def _nearest_class(
-    experts: Experts, names: Names | None, constants: Constants
-) -> tuple[Labeller, Posterior, Findings, Array]:
+# %% ../../nbs/02_filter/14_score.ipynb #307ae57f
+@dataclass(frozen=True)
+class _Nearest:
+    labeller: Labeller
+    posterior: Posterior
+    findings: Findings
+    by_gloss: Array
+    discounted: float  # the share of rows that the discount for overlap took off the expected mistakes
+
+
+def _nearest_class(experts: Experts, names: Names | None, constants: Constants) -> _Nearest:
     labels, tables = experts.labels, experts.tables(names)
     unexcused = sparse.csr_array((len(experts.classes),) * 2, dtype=bool)
     labeller = fit_labeller(tables, labels, unexcused, constants)
-    posterior = judge_labels(labeller, tables, labels, unexcused, constants)
-    findings, by_gloss = examine_classes(
-        labels, experts.classes, posterior.guess, experts.features, experts.prompts, names
-    )
-    excused, shared = findings.excused(), np.sum(experts.targets().sum(axis=1)[experts.pictures] > 1)
-    if excused.nnz:
+    first = judge_labels(labeller, tables, labels, unexcused, constants)
+    findings, by_gloss = examine_classes(labels, experts.classes, first.guess, experts.features, experts.prompts, names)
+    if (excused := findings.excused()).nnz:
         labeller = fit_labeller(tables, labels, excused, constants)
-    if excused.nnz or shared:
-        overlap = min(1.0, shared / (np.sum(posterior.odds < 0) + constants.clean_rows))
+        first = judge_labels(labeller, tables, labels, excused, constants)
+    posterior, shared = first, np.sum(experts.targets().sum(axis=1)[experts.pictures] > 1)
+    if shared and (names or experts.probes):
+        overlap = min(1.0, shared / (np.sum(first.odds < 0) + constants.clean_rows))
         posterior = judge_labels(
             replace(labeller, slip=labeller.slip * (1 - overlap)), tables, labels, excused, constants
         )
-    return labeller, posterior, findings, by_gloss
+    return _Nearest(labeller, posterior, findings, by_gloss, float(np.mean(expit(posterior.odds) - expit(first.odds))))
 
-# %% ../../nbs/02_filter/14_score.ipynb #a7292654
+# %% ../../nbs/02_filter/14_score.ipynb #89009fbc
 def _on_topic(
-    experts: Experts, matches: Table | None, nearest: Array, rival: Array, findings: Findings, constants: Constants
+    experts: Experts, matches: Table | None, nearest: Array, rival: Array, fitted: _Nearest, constants: Constants
 ) -> tuple[Array, dict[str, Array]]:
     """3 × rows: the log-odds of showing the label, the nearest class and the rival. Also the columns of the signals."""
     labels, count, targets = experts.labels, len(experts.classes), experts.targets()
-    targets = targets + targets @ findings.includes().T
+    targets = targets + targets @ fitted.findings.includes().T
     found = [resemblances(probe.fits(targets), labels, nearest, rival, count) for probe in experts.probes.values()]
     alone = {"probe": average_resemblance(found)} if found else {}
     if matches:
         alone["siglip"] = resemblances(matches, labels, nearest, rival, count)
         found.append(alone["siglip"])
-    bins = [label for (label,) in findings.found["catch_all"]]
+    bins = [label for (label,) in fitted.findings.found["catch_all"]]
     odds, judged = np.full((3, len(labels)), np.inf), ~np.isin(nearest, bins)
     if found and judged.any():
         resemblance = average_resemblance(found)
-        share = share_unlike(resemblance[1, judged], constants.lure)
+        share = share_unlike(resemblance[1, judged], constants.lure / 2 if matches else constants.lure)
+        share = min(max(share, 0) + fitted.discounted, 0.5)
         if matches and experts.prompts:
             shortfalls = shortfall(experts.prompts, experts.features[experts.prompts.encoder], nearest)[judged]
-            beaten = share_described_better(
-                alone.get("probe", resemblance)[1, judged], nearest[judged], shortfalls, constants
-            )
-            share = max(min(beaten, constants.hidden * share), share_unlike(resemblance[1, judged], constants.lure / 2))
+            typical = alone.get("probe", resemblance)[1, judged]
+            most = constants.hidden * share_unlike(resemblance[1, judged], constants.lure)
+            share = max(share, min(share_described_better(typical, nearest[judged], shortfalls, constants), most))
         slope, offset = topic_line(resemblance[1, judged], share, constants)
         # The share is that of nearest classes. A rival need not be one, so it is judged by Bayes' rule alone.
         offsets = [[offset], [offset], [bayes_offset(slope, share, len(labels), constants)]]
         odds = np.where(np.isin([labels, nearest, rival], bins), np.inf, slope * resemblance + offsets)
     return odds, {name: values[0] for name, values in alone.items()}
 
-# %% ../../nbs/02_filter/14_score.ipynb #1926b4eb
+# %% ../../nbs/02_filter/14_score.ipynb #a675131c
 @dataclass(frozen=True)
 class Judgement:
     odds: Array  # log-odds that the label is right
@@ -130,7 +136,8 @@ def judge_pictures(experts: Experts, constants: Constants) -> Judgement | None:
     labels, names = experts.labels, experts.names()
     if not (names or experts.probes or experts.ready) or not np.ptp(labels):
         return None
-    labeller, posterior, findings, by_gloss = _nearest_class(experts, names, constants)
+    fitted = _nearest_class(experts, names, constants)
+    labeller, posterior = fitted.labeller, fitted.posterior
     rival, rival_chance = posterior.rival, posterior.rival_chance
     nearest = np.where(expit(posterior.odds) >= expit(-posterior.odds) * rival_chance, labels, rival)
     matches = None
@@ -138,7 +145,7 @@ def judge_pictures(experts: Experts, constants: Constants) -> Judgement | None:
         # The labeller weighs wordings for telling classes apart, which is only half of what is needed here.
         mix = wording_weights(labeller)
         matches = names.matches(experts.features[experts.prompts.encoder], mix + max(mix.mean(), 1))
-    on_topic, columns = _on_topic(experts, matches, nearest, rival, findings, constants)
+    on_topic, columns = _on_topic(experts, matches, nearest, rival, fitted, constants)
 
     off_label = log_expit(posterior.odds) + log_expit(-on_topic[0])
     wrong = np.logaddexp(log_expit(-posterior.odds), off_label)
@@ -146,5 +153,13 @@ def judge_pictures(experts: Experts, constants: Constants) -> Judgement | None:
     odds = log_expit(posterior.odds) + log_expit(on_topic[0]) - wrong
     informed = _beats_chance(labels, posterior.guess, len(experts.classes))
     return Judgement(
-        odds, rival, another * rival_chance, 1 - another, by_gloss, columns, labeller.trust, findings, informed
+        odds,
+        rival,
+        another * rival_chance,
+        1 - another,
+        fitted.by_gloss,
+        columns,
+        labeller.trust,
+        fitted.findings,
+        informed,
     )
