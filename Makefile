@@ -34,18 +34,19 @@ gpu: install
 
 # These write the CSV files under docs/results, and `make tables` copies those into the pages.
 MEASURE = $(BIN)/papermill nbs/12_benchmarks.ipynb out.ipynb --log-output -p results docs/results
+OTHER_SETS = cifar100n_8k food50 cats10 birds50 cifar10n_aggre_10k cifar10n_random1_10k cifar10n_worst_10k \
+	small/pair small/scrape small/nested
 quality: install
 	for name in cifar100n_8k food50 cats10 flickr10 birds50 cifar10n_worst_10k; do \
 		$(MEASURE) -p data $(DATA)/$$name -p suite quality,recipe || exit; done
 	for name in cifar10n_random1_10k cifar10n_aggre_10k landmarks small/pair small/scrape small/nested; do \
 		$(MEASURE) -p data $(DATA)/$$name -p suite quality || exit; done
+	$(MEASURE) -p data $(DATA)/flickr10 -p suite constants -p others "$(foreach name,$(OTHER_SETS),$(DATA)/$(name),)"
 
 speed: export MALLOC_TRIM_THRESHOLD_ = 1073741824
 speed: export MALLOC_MMAP_THRESHOLD_ = 1073741824
 speed: install
 	$(MEASURE) -p data $(DATA)/flowers -p only loader,inference,checks -p images 1024
-	$(MEASURE) -p data $(DATA)/flowers -p only crops,refit -p model resnet18 -p pretrained true -p epochs 1 -p rounds 1
-	$(MEASURE) -p data $(DATA)/flowers -p only training -p images 32
 	$(MEASURE) -p data $(DATA)/cifar10n_worst_10k -p only cifar
 	$(MEASURE) -p data $(DATA)/landmarks -p rounds 1
 	$(MEASURE) -p only again

@@ -7,7 +7,7 @@ from conftest import CPU, write_crawl
 from sklearn.metrics import roc_auc_score
 
 from webvision_nb import UserError, load_crawl, partial_list, score_crawl, train_model
-from webvision_nb.benchmarks.quality import compare_filters
+from webvision_nb.benchmarks.quality import Peers, compare_filters
 from webvision_nb.core.gold import auroc, signal_table
 from webvision_nb.core.store import Run
 from webvision_nb.filter.glosses import class_glosses, class_parents, wordnet
@@ -99,7 +99,7 @@ def test_text_that_says_nothing_is_ignored(tmp_path):
 
 
 def test_the_peer_comparison_runs(tiny):
-    table = compare_filters(replace(tiny, simulated=True)).set_index("method")
+    table = compare_filters(Peers(replace(tiny, simulated=True), CPU)).set_index("method")
     assert (table["auroc_low"] < table["auroc"]).all() and table.loc["cleanlab", "auroc"] > 0.7
 
 

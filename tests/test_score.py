@@ -325,3 +325,10 @@ def test_next_to_no_data_is_kept(labels, constant):
     features = np.ones((len(labels), 4)) if constant else np.random.default_rng(0).normal(size=(len(labels), 4))
     scores = score_arrays(labels, features=features)
     assert scores["keep"].all() and scores["score"].between(0.5, 1).all()
+
+
+def test_ragged_input_is_explained():
+    with pytest.raises(UserError, match="one label a row"):
+        score_arrays([[0], [0, 1]] * 5, features=np.eye(10))
+    with pytest.raises(UserError, match="equally many"):
+        score_arrays([0, 1], features=[[1.0], [1.0, 2.0]])

@@ -104,9 +104,10 @@ def embed(run: Run, texts: Sequence[str], encoder: str, device: torch.device) ->
     folder = cache_folder(run, "text", [encoder, revision], embed)
     return fill([folder], text_keys(texts), compute, "Encoding text", device)[0]
 
-# %% ../../nbs/02_filter/02_text.ipynb #11083b7f
-def other_classes(labels: Array, classes: int) -> Array:
-    return (labels + np.random.default_rng(0).integers(1, max(2, classes), len(labels))) % classes
+# %% ../../nbs/02_filter/02_text.ipynb #35bd7682
+def other_classes(labels: Array, classes: int, order: Array) -> Array:
+    """`order` is a random key that follows each row's content."""
+    return (labels + 1 + order % max(1, classes - 1)) % classes
 
 
 def embedding_match(vectors: Array, glosses: Array, labels: Array) -> Array:

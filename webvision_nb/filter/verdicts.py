@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['FEATURE_SIGNALS', 'SURE_ENOUGH', 'Evidence', 'weigh', 'score_arrays']
 
-# %% ../../nbs/02_filter/15_verdicts.ipynb #4125ae39
+# %% ../../nbs/02_filter/15_verdicts.ipynb #c640f5b3
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,7 +14,7 @@ import pandas as pd
 from scipy.special import expit
 
 from ..core.arrays import Features, blocks, percentile
-from ..core.params import require
+from ..core.params import UserError, require
 from ..core.sampling import TopK, join_top_k, top_k
 from ..core.store import Array
 from .confusion import coarse_subset, coarse_verdict, confusion_verdict
@@ -228,7 +228,7 @@ def _content_keys(arrays: Sequence[Array], count: int) -> Array:
             keys[part] = pd.util.hash_array(keys[part]) + hashes
     return keys.view(np.int64)
 
-# %% ../../nbs/02_filter/15_verdicts.ipynb #8db2eac0
+# %% ../../nbs/02_filter/15_verdicts.ipynb #ef55c4fb
 def score_arrays(
     labels: Any,
     *,
@@ -244,13 +244,19 @@ def score_arrays(
     In a signal, higher means more likely right and NaN means unknown. `groups` is equal for copies of a picture.
     `features` may be a dict with an array for each encoder. `wrong_share`, if you know it, is the share to drop.
     """
-    given = np.asarray(labels)
+    try:
+        given = np.asarray(labels)
+    except ValueError as error:  # lists of different lengths
+        raise UserError("labels must have one label a row. Give a picture with two labels two rows.") from error
     require(given.ndim == 1 and len(given) and not pd.isna(given).any(), "labels must be a list with no missing value.")
     require(features is not None or probabilities is not None or signals, "Give features, probabilities or signals.")
     classes, numbers = np.unique(given, return_inverse=True)
 
     def checked(values: Any, name: str, dimensions: int) -> Array:
-        values = np.asarray(values, np.float32)
+        try:
+            values = np.asarray(values, np.float32)
+        except ValueError as error:
+            raise UserError(f"{name} must hold numbers only, and equally many in each row.") from error
         shape = f"{len(given)} × something" if dimensions == 2 else len(given)
         require(
             values.ndim == dimensions and len(values) == len(given), f"{name} has shape {values.shape}, not {shape}."

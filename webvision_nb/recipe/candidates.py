@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Candidate', 'measure_candidates', 'training_set_from', 'network_with', 'train_network', 'keep_candidate']
 
-# %% ../../nbs/11_recipe/4_candidates.ipynb #33114fe5
+# %% ../../nbs/11_recipe/4_candidates.ipynb #a9c87910
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +23,7 @@ from ..core.presets import Options, pick_preset
 from ..core.sampling import Sampler, Targets, TopK
 from ..core.store import Array, digest, progress
 from ..filter.pictures import Encoders
-from .head import Head, fit_head, zero_shot_head
+from .head import Head, balanced, fit_head, zero_shot_head
 from .validation import Split, outcomes, usable_rows
 from ..train.saving import Trained, keep_model
 from ..train.train import Setup, choose_schedule, image_setup, train_and_save
@@ -71,18 +71,18 @@ def measure_candidates(
             found[one.name] += one.outcomes(one.fit(split.fitted, unswayed), split.measured)
     return heads, {name: pd.concat(parts).sort_index() for name, parts in found.items()}
 
-# %% ../../nbs/11_recipe/4_candidates.ipynb #eddd1c48
+# %% ../../nbs/11_recipe/4_candidates.ipynb #c8807b4c
 def training_set_from(crawl: Crawl, rows: Array, targets: TopK) -> TrainingSet:
-    totals = np.bincount(targets.classes.ravel(), targets.chances.ravel(), len(crawl.classes))
-    weights = (targets.chances / totals.clip(1)[targets.classes]).sum(axis=1)
+    classes = len(crawl.classes)
+    weights = balanced(targets, classes).sum(axis=1)
     used = weights > 0
     teacher, weights = TopK(targets.classes[used], targets.chances[used]), weights[used] / weights[used].mean()
     labels = np.take_along_axis(teacher.classes, teacher.chances.argmax(axis=1)[:, None], axis=1)[:, 0]
     if weights.max() > 2:
         return TrainingSet(
-            rows[used], Targets(labels, len(totals), None, teacher, 0.0), Sampler(len(labels), (weights,)), "cleaned"
+            rows[used], Targets(labels, classes, None, teacher, 0.0), Sampler(len(labels), (weights,)), "cleaned"
         )
-    return TrainingSet(rows[used], Targets(labels, len(totals), weights, teacher, 0.0), Sampler(len(labels)), "cleaned")
+    return TrainingSet(rows[used], Targets(labels, classes, weights, teacher, 0.0), Sampler(len(labels)), "cleaned")
 
 
 def network_with(encoders: Encoders, head: Head, scale: str) -> Network:
@@ -122,7 +122,7 @@ def train_network(
     name = f"the network on the {training_set.title} list"
     return train_and_save(crawl, name, training_set, schedule, about, setup, options, halfway)
 
-# %% ../../nbs/11_recipe/4_candidates.ipynb #48b8cc00
+# %% ../../nbs/11_recipe/4_candidates.ipynb #234fd2ae
 def keep_candidate(candidate: Candidate, head: Head, metrics: dict[str, Any], began: float, options: Options) -> Model:
     encoders, crawl, scale = (
         candidate.encoders,
@@ -142,7 +142,7 @@ def keep_candidate(candidate: Candidate, head: Head, metrics: dict[str, Any], be
 
     def assemble(*_: object) -> Trained:
         figures = {name: value for name, value in metrics["val"].items() if name.startswith("top")}
-        history = [{"epoch": getattr(head, "passes", 0), "loss": getattr(head, "loss", 0), **figures}]
+        history = [{"epoch": head.passes, "loss": head.loss, **figures}]
         return Trained(network_with(encoders, head, scale), history, time.perf_counter() - began, metrics, not parent)
 
     return keep_model(

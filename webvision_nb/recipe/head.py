@@ -116,13 +116,15 @@ class _Search:
                     break
         return float(best[0]), float(best[1]), logits
 
-# %% ../../nbs/11_recipe/1_head.ipynb #e8cd4f13
+# %% ../../nbs/11_recipe/1_head.ipynb #1df00a95
 @dataclass(frozen=True)
 class Head:
     weight: Array  # classes × total width, for the encoders' unit features side by side
     bias: Array
     targets: TopK  # of every row, with no chances where it was dropped
     about: dict[str, Any]
+    loss: float = float("nan")  # on the training rows
+    passes: int = 0
 
 
 def _temperature(logits: Array, labels: Array, chances: Array) -> float:
@@ -152,7 +154,7 @@ def fit_head(
     layer = search.fit(np.ones(len(rows), bool), penalty, firmness)
     temperature = _temperature(logits, search.labels, used.chances[search.held, 0])
     about = {"rows": len(rows), "experts": trust, "penalty": penalty, "names": firmness, "temperature": temperature}
-    return Head(layer.weight * scales / temperature, layer.bias / temperature, targets, about)
+    return Head(layer.weight * scales / temperature, layer.bias / temperature, targets, about, layer.loss, layer.passes)
 
 
 def zero_shot_head(evidence: Evidence) -> Head:
