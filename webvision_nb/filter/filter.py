@@ -215,7 +215,7 @@ def choose_signals(crawl: Crawl, signals: str | Iterable[str] | None, outside_im
     wanted = wanted or {signal for signal in offered if signal != "siglip" or outside_images}
     return [signal for signal in NEEDS if signal in wanted]
 
-# %% ../../nbs/02_filter.ipynb #11c29aec
+# %% ../../nbs/02_filter.ipynb #47c5ccbf
 def score_crawl(
     crawl: Crawl,
     signals: str | Iterable[str] | None = None,
@@ -266,7 +266,7 @@ SHARE_SOURCES = {
     "pictures": "By the pictures, about {:.0%} of the labels are wrong.",
     "text": "By the text alone, at a rough guess {:.0%} of the labels are wrong. If you know better, give wrong_share.",
     "given": "You gave the share of wrong labels as {:.0%}.",
-    "unknown": "Nothing shows how many labels are wrong, so the rows are only put in order. Give wrong_share to drop some.",
+    "unknown": "Nothing shows how many are wrong, so rows are only put in order. Give wrong_share to drop some.",
 }
 
 
