@@ -69,6 +69,16 @@ def counts(row):
     return f"{row['caught']:.0f} of {row['wrong']:.0f} caught, {lost}" if row["wrong"] else lost
 
 
+def left_out():
+    table = results("constants")
+    shown = {"Left out": "`" + table["set"].str.split("/").str[-1] + "`"}
+    forms = {"auroc": ("AUROC", ".3f"), "f1": ("F1", ".3f"), "dropped": ("Not kept", ".1%")}
+    forms["top1_class"] = ("Accuracy by class", ".1%")
+    return pd.DataFrame(
+        shown | {title: [number(v, form) for v in table[name]] for name, (title, form) in forms.items()}
+    )
+
+
 def speed():
     rows = results("speed").dropna(subset="ratio").query("peer != 'our step alone'")
     shown = {"Benchmark": rows["benchmark"], "Data": "`" + rows["data"] + "`", "Peer": rows["peer"]}
@@ -109,6 +119,7 @@ TABLES = STUDY_TABLES | {
     "dropped": lambda: by_method(
         "quality", lambda row: f"{row['dropped']:.1%}", FILTERS, lambda row: not row["wrong"] + row["right"]
     ),
+    "left_out": left_out,
     "speed": speed,
     "second_runs": second_runs,
     "scale": scale,

@@ -63,7 +63,8 @@ def test_every_distinct_picture_is_measured_once_and_never_by_a_copy_of_itself(t
 
 def test_cross_validation_finds_nothing_in_random_labels(tmp_path):
     write_crawl(tmp_path / "data", ["a", "b", "c", "d"] * 20)
-    result = run_recipe(load_crawl(tmp_path / "data", tmp_path / "run"), image_size=28, signals="probe", device="cpu")
+    crawl = load_crawl(tmp_path / "data", tmp_path / "run")
+    result = run_recipe(crawl, image_size=28, epochs=1, signals="probe", device="cpu")  # fine-tuning cannot win
     assert len(result.tested) == 80 and result.candidates["top1"].max() < 0.42
 
 
@@ -112,13 +113,13 @@ def write_pets(folder):
     write_crawl(folder, ["cat", "dog"] * 20, split=["train"] * 32 + ["val"] * 4 + ["test"] * 4)
 
 
-@pytest.mark.parametrize("fine_tuning_wins", [False, True])
-def test_a_pretrained_model_predicts_as_it_was_measured_and_in_onnx(fine_tuning_wins, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("model", "fine_tuning_wins"), [(None, False), (f"resnet18,{DINO}", True)])
+def test_a_pretrained_model_predicts_as_it_was_measured_and_in_onnx(model, fine_tuning_wins, tmp_path, monkeypatch):
     monkeypatch.setattr("torch.cpu.get_capabilities", dict)  # no bfloat16, so that the features agree closely
     monkeypatch.setattr("webvision_nb.recipe.validation.interval", lambda *_: (-2, -1) if fine_tuning_wins else (-1, 1))
     write_pets(tmp_path / "data")
     crawl = load_crawl(tmp_path / "data", tmp_path / "run")
-    result = run_recipe(crawl, image_size=28, epochs=1, signals="probe", device="cpu")
+    result = run_recipe(crawl, model, image_size=28, epochs=1, signals="probe", device="cpu")
     assert result.candidates.set_index("candidate")["chosen"]["fine-tuned, cleaned"] == fine_tuning_wins
     classifier, files = load_classifier(tmp_path / "run"), crawl.manifest["file"].iloc[crawl.rows("test")].tolist()
     for images in (files, map(Image.open, files)):

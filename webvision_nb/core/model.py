@@ -24,7 +24,7 @@ from .networks import Architecture, Network, read_architecture
 from .params import UserError, choose, require
 from .store import FORMAT, Array, atomic, digest, link_or_copy, read_json, write_json
 
-# %% ../../nbs/core/model.ipynb #33a7b8b8
+# %% ../../nbs/core/model.ipynb #96e39bad
 def _share_encoders(
     weights: dict[str, Tensor], architecture: Architecture, shared: Path, folder: Path
 ) -> dict[str, str]:
@@ -59,7 +59,7 @@ def save_model(
     config = {"format": FORMAT, "architecture": asdict(network.architecture), "classes": list(classes), **about}
     write_json(folder / "config.json", config | {"backbone_key": backbone_key, "key": digest(backbone_key, classifier)})
 
-
+# %% ../../nbs/core/model.ipynb #0961a861
 class Model:
     """A saved model. Its weights are read when `network` is called."""
 

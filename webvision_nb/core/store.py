@@ -137,7 +137,7 @@ def _versions() -> dict[str, str]:
     found = {name: d.version for name in ("webvision_nb", *wanted) for d in metadata.distributions(name=name)}
     return {"python": platform.python_version(), **found}
 
-# %% ../../nbs/core/store.ipynb #7b0d23ef
+# %% ../../nbs/core/store.ipynb #9e46ae50
 class Run:
     """A run folder."""
 
@@ -217,7 +217,7 @@ class Run:
             shutil.rmtree(retired, ignore_errors=True)
         return target
 
-
+# %% ../../nbs/core/store.ipynb #05593112
 def _listing(folder: Path) -> dict[Path, tuple[int, int]]:
     files = [path for path in folder.rglob("*") if path.is_file()]
     return {path.relative_to(folder): (path.stat().st_size, path.stat().st_mtime_ns) for path in files}

@@ -3,12 +3,12 @@
 # %% auto #0
 __all__ = ['Cleaning', 'cleaned_rows', 'Result', 'command_for', 'run_recipe', 'describe_result']
 
-# %% ../../nbs/11_recipe.ipynb #1641d5b5
+# %% ../../nbs/11_recipe.ipynb #80acca59
 import shlex
 import time
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -133,7 +133,7 @@ def _trained_candidate(
     # From scratch the head's backbone has learnt from the dropped rows, so it is never kept.
     return replace(trained, temperature=temperature), not plan.pretrained or clearly_lower(after, before, labels)
 
-# %% ../../nbs/11_recipe.ipynb #e559c121
+# %% ../../nbs/11_recipe.ipynb #6e9d73ee
 def _candidate_table(
     crawl: Crawl, tested: dict[str, pd.DataFrame], keep: pd.Series, chosen: str, control: str
 ) -> pd.DataFrame:
@@ -152,11 +152,17 @@ def _build_recipe(folder: Path, crawl: Crawl, plan: Plan, cleaning: Cleaning, op
     began, scores = time.perf_counter(), cleaning.scores
     candidates = _frozen_candidates(crawl, plan, cleaning, options)
     chosen, control = candidates[:2]
+    networks = {"first network": cleaning.first_network}
     if plan.epochs:
         trained, better = _trained_candidate(crawl, plan, chosen, scores, options)
-        candidates, chosen = [trained, *candidates], trained if better else chosen
+        networks[trained.name], chosen = cast(Model, trained.encoders.own), trained if better else chosen
+        if not better:
+            print("Fine-tuning did not clearly beat the head on the validation rows, so the head is kept.")
+        # A network has learnt from four folds in five, so it cannot be cross-validated.
+        if better or not cross_validates(crawl, trains_network=False):
+            candidates = [trained, *candidates]
 
-    if folded := cross_validates(crawl, plan.epochs > 0):
+    if folded := cross_validates(crawl, trains_network=chosen.encoders.own is not None):
         heads, found = measure_candidates(candidates, scores, five_folds(crawl), cleaning.scores_from)
         tested, validated = found, found[chosen.name]
     else:
@@ -169,8 +175,7 @@ def _build_recipe(folder: Path, crawl: Crawl, plan: Plan, cleaning: Cleaning, op
     _candidate_table(crawl, tested, scores["keep"], chosen.name, control.name).to_parquet(folder / "candidates.parquet")
     cleaned_rows(scores).to_parquet(folder / "cleaned.parquet")
     tested[chosen.name].to_parquet(folder / "tested.parquet")
-    networks = {one.name: one.encoders.own for one in candidates if one.name.startswith(("first", "second", "fine"))}
-    curves = {name: one.history.to_dict("list") for name, one in networks.items() if isinstance(one, Model)}
+    curves = {name: network.history.to_dict("list") for name, network in networks.items() if network}
     write_json(folder / "recipe.json", {"model": model.folder.name, "curves": curves})
 
 # %% ../../nbs/11_recipe.ipynb #494035b6
