@@ -15,10 +15,10 @@ from webvision_nb.filter import pixels
 def test_the_search_by_cells_finds_the_neighbours_in_features_on_disk(tmp_path, monkeypatch):
     rng = np.random.default_rng(0)
     points = (rng.normal(size=(30, 24))[np.arange(3000) % 30] + 0.6 * rng.normal(size=(3000, 24))).astype(np.float32)
-    expected = pixels.centred(points)
+    expected = pixels.centred([points])
     monkeypatch.setattr(pixels, "IN_MEMORY", 0)
     monkeypatch.setattr(pixels, "EXACT_UP_TO", 0)
-    mapped = pixels.centred(points, tmp_path)
+    mapped = pixels.centred([points], tmp_path)
     assert isinstance(mapped.base, np.memmap) and np.array_equal(mapped, expected) and not list(tmp_path.iterdir())
     cosines, rows = pixels.nearest(mapped, 10)
     exact = NearestNeighbors(n_neighbors=10, metric="cosine").fit(expected).kneighbors(expected)[1]
