@@ -3,8 +3,8 @@
 # %% auto #0
 __all__ = ['Sources', 'Crawl']
 
-# %% ../../nbs/core/crawl.ipynb #432fde81
-from collections.abc import Sequence
+# %% ../../nbs/core/crawl.ipynb #0b6481d5
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from PIL import Image
 
-from .images import Source
+from .images import Source, open_image
 from .params import require
-from .store import Array, Run
+from .store import Array, Run, progress
 
 # %% ../../nbs/core/crawl.ipynb #fb61758d
 class Sources(Sequence[Source]):
@@ -32,7 +33,7 @@ class Sources(Sequence[Source]):
         row = self.rows[index]
         return self.files[row], int(self.offsets[row]), int(self.lengths[row])
 
-# %% ../../nbs/core/crawl.ipynb #a139a94e
+# %% ../../nbs/core/crawl.ipynb #3d363b0f
 @dataclass(frozen=True, eq=False)
 class Crawl:
     run: Run
@@ -68,6 +69,10 @@ class Crawl:
     def sources(self, rows: Array) -> Sources:
         self.require_images()
         return Sources(self.manifest, rows)
+
+    def training_images(self) -> Iterator[Image.Image]:
+        """Each training row's picture, upright and in RGB."""
+        return map(open_image, progress(self.sources(np.arange(len(self.training))), "Reading"))
 
     def has_rows_of(self, table: pd.DataFrame) -> bool:
         """Whether `table` has the images and labels of the training rows, in their order."""

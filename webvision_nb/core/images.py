@@ -49,8 +49,8 @@ def on_disk(file: str | Path) -> str:
         return file
     return re.sub(UNDECODED, lambda found: chr(int(found[1], 16)), file)
 
-# %% ../../nbs/core/images.ipynb #03e937a1
-Source = str | Path | tuple[str, int, int] | Image.Image
+# %% ../../nbs/core/images.ipynb #3c5e5645
+Source = str | Path | tuple[str, int, int] | bytes | Image.Image
 
 
 class ImageError(UserError):
@@ -61,8 +61,10 @@ class ImageError(UserError):
         self.problem = problem
 
 
-def read_bytes(source: str | Path | tuple[str, int, int]) -> bytes:
+def read_bytes(source: str | Path | tuple[str, int, int] | bytes) -> bytes:
     """The bytes of a file, or of `(file, offset, length)`. A negative length means the whole file."""
+    if isinstance(source, bytes):
+        return source
     path, offset, length = source if isinstance(source, tuple) else (source, 0, -1)
     try:
         with open(on_disk(path), "rb", buffering=0) as file:
@@ -101,7 +103,7 @@ def is_picture(file: IO[bytes]) -> bool:
         return not (isinstance(error, ImageError) and error.problem == "foreign")
     return True
 
-# %% ../../nbs/core/images.ipynb #99139a0e
+# %% ../../nbs/core/images.ipynb #50758760
 def to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":
         # Pillow would clip these at 255, which leaves a 16-bit photo white.
@@ -140,5 +142,5 @@ def decode(content: bytes, short_side: float | None = None) -> tuple[Image.Image
 def open_image(source: Source, short_side: float | None = None) -> Image.Image:
     """Decode any source to upright RGB."""
     if isinstance(source, Image.Image):
-        return to_rgb(ImageOps.exif_transpose(source))
+        return to_rgb(ImageOps.exif_transpose(source) if source.getexif() else source)
     return decode(read_bytes(source), short_side)[0]

@@ -39,7 +39,7 @@ def cut_box(source: Source, box: Sequence[float], size: int, flip: bool = False)
     crop = image.crop((x, y, x + width, y + height))
     return resize(crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flip else crop, size, size)
 
-# %% ../../nbs/core/loader.ipynb #81495a5e
+# %% ../../nbs/core/loader.ipynb #8d49d695
 @dataclass(frozen=True)
 class View:
     """The crops that a network is shown at test time."""
@@ -53,6 +53,7 @@ class View:
     mode: str = "bilinear"
     whole: bool = False  # squash the picture into a square first
     stack: tuple["View", ...] = ()  # the views of several encoders, one above the other
+    exact: bool = False  # take no short cut in decoding or resizing
 
     @property
     def height(self) -> int:
@@ -65,6 +66,8 @@ class View:
 
 def cut_view(source: Source, view: View) -> Tensor:
     """The crops of a view, without their mirror images."""
+    if view.exact:
+        source = open_image(source)
     if view.stack:
         margins = [(0, 0, (view.size - part.size) // 2, (view.size - part.size + 1) // 2) for part in view.stack]
         return torch.cat([F.pad(cut_view(source, part), pad) for part, pad in zip(view.stack, margins, strict=True)], 1)
@@ -77,7 +80,8 @@ def cut_view(source: Source, view: View) -> Tensor:
     for scale in view.scales:
         short = round(size / view.share * scale)
         width, height = (short if view.whole else int(short * side / min(image.size)) for side in image.size)
-        pixels = resize(image, height, width, view.mode)
+        sized = image.resize((width, height), Image.Resampling[view.mode.upper()]) if view.exact else image
+        pixels = resize(sized, height, width, view.mode)
         right, bottom = width - size, height - size
         corners = [(0, 0), (right, 0), (0, bottom), (right, bottom)] if view.corners else []
         crops += [pixels[:, y : y + size, x : x + size] for x, y in [(round(right / 2), round(bottom / 2)), *corners]]

@@ -118,7 +118,7 @@ class Model:
         network.load_state_dict(self.weights())
         return network.place(device).eval()
 
-# %% ../../nbs/core/model.ipynb #cfa599ad
+# %% ../../nbs/core/model.ipynb #7cd8b502
 VIEWS: dict[str, dict[str, Any]] = {
     "centre": {},
     "mirror": {"mirror": True},
@@ -129,13 +129,14 @@ VIEWS: dict[str, dict[str, Any]] = {
 }
 
 
-def view_of(architecture: Architecture, views: str = "centre") -> View:
+def view_of(architecture: Architecture, views: str = "centre", exact: bool = False) -> View:
     return View(
         architecture.image_size,
         architecture.crop_share,
         mode=architecture.interpolation,
         whole=architecture.whole,
-        stack=tuple(view_of(encoder, views) for encoder in architecture.encoders),
+        stack=tuple(view_of(encoder, views, exact) for encoder in architecture.encoders),
+        exact=exact,
         **VIEWS[choose(views, VIEWS, "views")],
     )
 
@@ -156,7 +157,7 @@ def crop_features(network: Network, pixels: Tensor, mirror: bool = False, quick:
     with memory_advice("Test with fewer views, or a smaller image_size."), autocast(pixels.device, on_cpu=quick):
         return network.features(batch).float().unflatten(0, (len(pixels), -1))
 
-# %% ../../nbs/core/model.ipynb #12086dc4
+# %% ../../nbs/core/model.ipynb #93446be1
 CLEAR = 3.0
 
 
@@ -164,7 +165,7 @@ class Predictor:
     """Log-probabilities from several models that take the same crops."""
 
     def __init__(self, models: Sequence[Model], views: str, device: torch.device) -> None:
-        self.view, self.device = view_of(models[0].architecture, views), device
+        self.view, self.device = view_of(models[0].architecture, views, exact=True), device
         distinct = {model.backbone_key: model for model in models}
         self.backbones = {key: model.network(device) for key, model in distinct.items()}
         self.heads: list[Any] = [

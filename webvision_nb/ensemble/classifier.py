@@ -46,7 +46,7 @@ def list_images(images: Images) -> list[Source]:
             found.append(item)
     return found
 
-# %% ../../nbs/06_ensemble/3_classifier.ipynb #01cdf751
+# %% ../../nbs/06_ensemble/3_classifier.ipynb #527bb88a
 @dataclass
 class NewImages:
     sources: Sequence[Source]
@@ -70,11 +70,11 @@ class NewImages:
         if file not in self.loaded:
             self.loaded[file] = model.network(self.device), dict(np.load(file))
         network, bank = self.loaded[file]
-        batches = view_batches(self.sources, view_of(model.architecture), self.device, self.failed)
+        batches = view_batches(self.sources, view_of(model.architecture, exact=True), self.device, self.failed)
         queries = torch.cat([crop_features(network, pixels)[:, 0] for pixels in batches]).cpu().numpy()
         return retrieve(queries, bank["vectors"], bank["labels"], len(model.classes))
 
-# %% ../../nbs/06_ensemble/3_classifier.ipynb #188cf047
+# %% ../../nbs/06_ensemble/3_classifier.ipynb #f9613ed7
 Answer = tuple[str, float, str]  # a label and its confidence, or why there is none
 
 
@@ -129,7 +129,7 @@ class Classifier:
 
     def preprocess(self, images: Images) -> Array:
         """The crops that the exported ONNX model takes: bytes of images × size × size × 3."""
-        view = view_of(plain_members(self.ensemble)[0].architecture)
+        view = view_of(plain_members(self.ensemble)[0].architecture, exact=True)
         return torch.cat([cut_view(source, view) for source in list_images(images)]).numpy()
 
 

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Cleaning', 'cleaned_rows', 'Result', 'command_for', 'run_recipe', 'describe_result']
 
-# %% ../../nbs/11_recipe.ipynb #80acca59
+# %% ../../nbs/11_recipe.ipynb #5e7144e4
 import shlex
 import time
 from dataclasses import asdict, dataclass, replace
@@ -25,6 +25,7 @@ from webvision_nb.filter.filter import (
     Scoring,
     check_signals,
     choose_encoders,
+    deciding_signals,
     encoder_record,
     published_scores,
     score_rows,
@@ -52,7 +53,7 @@ from webvision_nb.recipe.validation import (
 from ..review.report import write_report
 from ..train.training_set import choose_training_set
 
-# %% ../../nbs/11_recipe.ipynb #c1198654
+# %% ../../nbs/11_recipe.ipynb #63a5de79
 @dataclass(frozen=True)
 class Cleaning:
     scoring: Scoring
@@ -62,7 +63,8 @@ class Cleaning:
     def scores_from(self, rows: Array) -> pd.DataFrame:
         """The scores that those rows would get if they were the whole crawl."""
         crawl = self.scoring.encoders.crawl
-        scores = score_rows(crawl, self.scoring, crawl.training.index.isin(rows), others=False)
+        scoring = replace(self.scoring, signals=deciding_signals(self.scoring.signals))
+        scores = score_rows(crawl, scoring, crawl.training.index.isin(rows), others=False)
         return obey(scores, decisions) if len(decisions := current_overrules(crawl)) else scores
 
 

@@ -60,9 +60,10 @@ def held_out_split(crawl: Crawl) -> list[Split]:
     held = [at_most(crawl, crawl.rows(use)) for use in ("val", "test") if crawl.is_noisy(use)]
     return [Split(crawl.rows("train"), np.concatenate(held))] if held else []
 
-# %% ../../nbs/11_recipe/2_validation.ipynb #54c74278
+# %% ../../nbs/11_recipe/2_validation.ipynb #9347fee1
 def outcomes(logits: Array, labels: Array, rows: Array) -> pd.DataFrame:
-    return pd.DataFrame({"rank": label_ranks(logits, labels), "confidence": softmax(logits, axis=1).max(axis=1)}, rows)
+    found = {"rank": label_ranks(logits, labels), "predicted": logits.argmax(axis=1)}
+    return pd.DataFrame(found | {"confidence": softmax(logits, axis=1).max(axis=1)}, rows)
 
 
 def accuracy_on(crawl: Crawl, found: pd.DataFrame) -> dict[str, Any]:
