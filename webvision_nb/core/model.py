@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['VIEWS', 'CLEAR', 'save_model', 'Model', 'view_of', 'prepare', 'crop_features', 'Predictor', 'by_crops']
 
-# %% ../../nbs/core/model.ipynb #288f9c44
+# %% ../../nbs/core/model.ipynb #ede54a4e
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
@@ -19,9 +19,11 @@ from torch import Tensor
 from .augment import normalise
 from .device import autocast, memory_advice, send
 from .images import Source
+from .known import KNOWN_FILE, Prototypes
 from .loader import View, view_batches
 from .networks import Architecture, Network, read_architecture
 from .params import UserError, choose, require
+from .quick import for_inference
 from .store import FORMAT, Array, atomic, digest, link_or_copy, read_json, write_json
 
 # %% ../../nbs/core/model.ipynb #96e39bad
@@ -59,7 +61,7 @@ def save_model(
     config = {"format": FORMAT, "architecture": asdict(network.architecture), "classes": list(classes), **about}
     write_json(folder / "config.json", config | {"backbone_key": backbone_key, "key": digest(backbone_key, classifier)})
 
-# %% ../../nbs/core/model.ipynb #0961a861
+# %% ../../nbs/core/model.ipynb #92913b15
 class Model:
     """A saved model. Its weights are read when `network` is called."""
 
@@ -112,6 +114,12 @@ class Model:
         weights = self._read("model.safetensors")
         return weights["classifier.weight"].numpy(), weights["classifier.bias"].numpy()
 
+    def prototypes(self, device: torch.device) -> Prototypes | None:
+        """For saying "none of these". Models from before version 0.4 have none."""
+        if not self.config.get("has_prototypes"):
+            return None
+        return Prototypes(**{name: tensor.to(device) for name, tensor in self._read(KNOWN_FILE).items()})
+
     def network(self, device: torch.device, **changes: Any) -> Network:
         """The network in evaluation mode, optionally with another input size or GeM exponent."""
         network = Network(replace(self.architecture, **changes), len(self.classes))
@@ -157,41 +165,53 @@ def crop_features(network: Network, pixels: Tensor, mirror: bool = False, quick:
     with memory_advice("Test with fewer views, or a smaller image_size."), autocast(pixels.device, on_cpu=quick):
         return network.features(batch).float().unflatten(0, (len(pixels), -1))
 
-# %% ../../nbs/core/model.ipynb #93446be1
+# %% ../../nbs/core/model.ipynb #cb9d24c3
 CLEAR = 3.0
 
 
 class Predictor:
-    """Log-probabilities from several models that take the same crops."""
+    """Log-probabilities from several models that take the same crops. With `quick`, a CPU may round."""
 
-    def __init__(self, models: Sequence[Model], views: str, device: torch.device) -> None:
-        self.view, self.device = view_of(models[0].architecture, views, exact=True), device
+    def __init__(self, models: Sequence[Model], views: str, device: torch.device, quick: bool = False) -> None:
+        self.view, self.device, self.quick = view_of(models[0].architecture, views, exact=True), device, quick
         distinct = {model.backbone_key: model for model in models}
-        self.backbones = {key: model.network(device) for key, model in distinct.items()}
+        self.backbones = {key: for_inference(model.network(device), device, quick) for key, model in distinct.items()}
         self.heads: list[Any] = [
             (model.backbone_key, *(send(part, device) for part in model.last_layer())) for model in models
         ]
+        self.prototypes = [(model.backbone_key, found) for model in models if (found := model.prototypes(device))]
 
-    def _score(self, key: str, pixels: Tensor) -> dict[int, Tensor]:
+    def _features(self, key: str, pixels: Tensor) -> Tensor:
+        return crop_features(self.backbones[key], pixels, self.view.mirror, self.quick)
+
+    def _score(self, key: str, features: Tensor) -> dict[int, Tensor]:
         """The log of the summed probabilities over crops, for each model that has this backbone."""
-        features = crop_features(self.backbones[key], pixels, self.view.mirror)
         heads = [(number, weight, bias) for number, (own, weight, bias) in enumerate(self.heads) if own == key]
         return {number: (features @ weight.T + bias).log_softmax(2).logsumexp(1) for number, weight, bias in heads}
 
-    def _score_lazily(self, key: str, pixels: Tensor) -> dict[int, Tensor]:
-        scores = self._score(key, pixels[:, :1])
+    def _add_corners(self, key: str, scores: dict[int, Tensor], corners: Tensor) -> None:
         unsure = {number: -values.topk(2).values.diff()[:, 0] < math.log(CLEAR) for number, values in scores.items()}
         again = torch.stack(list(unsure.values())).any(0)
-        for number, rest in self._score(key, pixels[again, 1:]).items() if again.any() else []:
+        for number, rest in self._score(key, self._features(key, corners[again])).items() if again.any() else []:
             scores[number][unsure[number]] = scores[number][again].logaddexp(rest)[unsure[number][again]]
-        return scores
+
+    def with_margins(
+        self, sources: Sequence[Source], failed: dict[int, str] | None = None
+    ) -> Iterator[tuple[list[Array], list[Array]]]:
+        """Batch by batch: images × classes for each model, and a margin for each model that has prototypes."""
+        for pixels in view_batches(sources, self.view, self.device, failed):
+            scores, margins = {}, []
+            for key in self.backbones:
+                features = self._features(key, pixels[:, :1] if self.view.lazy else pixels)
+                found = self._score(key, features)
+                if self.view.lazy:
+                    self._add_corners(key, found, pixels[:, 1:])
+                scores |= found
+                margins += [one.margin(features[:, 0]).cpu().numpy() for own, one in self.prototypes if own == key]
+            yield [scores[number].log_softmax(1).cpu().numpy() for number in range(len(self.heads))], margins
 
     def __call__(self, sources: Sequence[Source], failed: dict[int, str] | None = None) -> Iterator[list[Array]]:
-        """Batch by batch, an array of images × classes for each model."""
-        score = self._score_lazily if self.view.lazy else self._score
-        for pixels in view_batches(sources, self.view, self.device, failed):
-            scores = {number: values for key in self.backbones for number, values in score(key, pixels).items()}
-            yield [scores[number].log_softmax(1).cpu().numpy() for number in range(len(self.heads))]
+        return (scores for scores, _ in self.with_margins(sources, failed))
 
 
 def by_crops(models: Sequence[Model]) -> list[list[int]]:
