@@ -49,7 +49,7 @@ def spread_to_siblings(teacher: TopK, matrix: Any) -> TopK:
         parts.append(top_k(spread / spread.sum(axis=1, keepdims=True)))
     return join_top_k(parts)
 
-# %% ../../nbs/05_distill.ipynb #c8bf19d1
+# %% ../../nbs/05_distill.ipynb #ec2a29df
 def distill_model(
     crawl: Crawl,
     teachers: str | Sequence[Model | str | Path],
@@ -61,7 +61,18 @@ def distill_model(
     rows: str | Array = "full",
     **options: Any,
 ) -> Model:
-    """Train a new network against a blend of the labels and the teachers' predictions."""
+    """Train a new network against a blend of the labels and the teachers' predictions.
+
+    Args:
+        crawl: The crawl that the teachers were trained on.
+        teachers: Models, their names or their folders, or names with commas. Their probabilities are averaged.
+        model: The student: one of the teams' networks, or any timm name.
+        pretrained: Start the student from timm's weights.
+        label_share: The label's part of the target, from 0 to 1. The teachers have the rest.
+        sibling_share: How much a class borrows from its siblings in WordNet. The paper uses 0.4.
+        rows: `full`, `keep`, a share such as `53%`, a threshold such as `>0.5`, or a mask of training rows.
+        **options: Those of `core.presets.Options`, such as `epochs`, `seed` and `name`.
+    """
     check_model(model, pretrained)
     require(0 <= label_share <= 1 and sibling_share >= 0, "label_share is from 0 to 1, and sibling_share is 0 or more.")
     chosen = read_options(options)

@@ -91,13 +91,21 @@ def _inherited(parent: Model, phase: int) -> dict[str, Any]:
     kept = {name: parent.config[name] for name in ("preset", "pretrained", "backbone_schedule")}
     return kept | {"phase": phase, "parent": parent.key}
 
-# %% ../../nbs/04_finetune.ipynb #3da13bed
+# %% ../../nbs/04_finetune.ipynb #c5f3803f
 def larger_size(size: int) -> int:
     return 320 if size == 224 else round(size * 1.25 / 8) * 8
 
 
 def finetune_model(crawl: Crawl, parent: Model | str | Path, *, denoise: str = "hard", **options: Any) -> Model:
-    """Phase 2. The input grows by a quarter, or from 224 to 320 px, unless `image_size` says otherwise."""
+    """Fine-tune a model at a larger size, with GeM pooling, on its own predictions (phase 2).
+
+    Args:
+        crawl: The crawl that `parent` was trained on.
+        parent: A model, its name in the run folder, or the path of its folder.
+        denoise: `hard` learns the parent's top class, and `soft` its whole prediction.
+        **options: Those of `core.presets.Options`. Without `image_size`, the input grows by a quarter, or from 224 to
+            320 px.
+    """
     choose(denoise, ("hard", "soft"), "denoise")
     chosen, start = read_options(options), find_model(crawl, parent)
     size = start.architecture.image_size
@@ -112,7 +120,7 @@ def finetune_model(crawl: Crawl, parent: Model | str | Path, *, denoise: str = "
     name = f"{start.name}-gem-soft" if denoise == "soft" else f"{start.name}-gem"
     return continue_training(crawl, start, training_set, name, chosen, size=size, mixup=0.0)
 
-# %% ../../nbs/04_finetune.ipynb #944889db
+# %% ../../nbs/04_finetune.ipynb #3fdc8fd6
 def refit_classifier(
     crawl: Crawl,
     parent: Model | str | Path,
@@ -124,7 +132,18 @@ def refit_classifier(
     scores: pd.DataFrame | None = None,
     **options: Any,
 ) -> Model:
-    """Phase 3: fit only the last layer of `parent`, with `ce` or `bce`."""
+    """Fit only the last layer of a model, to convergence (phase 3).
+
+    Args:
+        crawl: The crawl that `parent` was trained on.
+        parent: A model, its name in the run folder, or the path of its folder.
+        rows: `keep`, `full`, a share such as `53%`, a threshold such as `>0.5`, or a mask of training rows.
+        loss: `ce` for cross-entropy, or `bce` for binary cross-entropy.
+        weights: Of each row's loss: `none`, `score` (the filter's), or an array with an entry for each training row.
+        sampling: `natural`, `sqrt`, `balanced`, `quality` or `curriculum`. Its chances become weights.
+        scores: From `score_crawl`, for `rows`, `weights` and `sampling`. By default the crawl's latest.
+        **options: Those of `core.presets.Options`. `epochs`, `batch_size` and `learning_rate` have no effect.
+    """
     chosen, start = read_options(options), find_model(crawl, parent)
     check_members(crawl, [start])
     choose(loss, ("ce", "bce"), "loss")
