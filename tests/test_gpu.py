@@ -6,6 +6,9 @@ import torch
 from conftest import picture
 
 import webvision_nb as wv
+from webvision_nb.cli import main
+from webvision_nb.core.loader import View, view_batches
+from webvision_nb.core.store import read_json
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 ON_GPU = {"preset": "demo", "device": "cuda", "batch_size": 32}
@@ -34,8 +37,12 @@ def test_the_recipe_and_the_studies_run(tiny_data, tmp_path):
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_two_gpus_train_one_model(tiny_data, tmp_path):
-    wv.use_devices(2)
-    try:
-        assert wv.train_model(wv.load_crawl(tiny_data, tmp_path), "resnet", epochs=6, **ON_GPU).metrics["top1"] > 0.4
-    finally:
-        wv.use_devices(1)
+    options = ["--run-dir", str(tmp_path), "--preset", "demo", "--epochs", "6", "--batch-size", "32", "--devices", "2"]
+    assert main(["run", str(tiny_data), *options]) == 0
+    assert read_json(tmp_path / "models/recipe/metrics.json")["top1"] > 0.4
+
+
+def test_batches_that_are_copied_ahead_arrive_whole():
+    images, view, busy = list(map(picture, range(600))), View(224), torch.randn(4096, 4096, device="cuda")
+    found = [((busy @ busy).sum(), batch.clone())[1] for batch in view_batches(images, view, torch.device("cuda"))]
+    assert torch.equal(torch.cat(found).cpu(), torch.cat(list(view_batches(images, view, torch.device("cpu")))))

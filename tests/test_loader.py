@@ -1,3 +1,7 @@
+import multiprocessing
+import threading
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -6,7 +10,7 @@ from torchvision import transforms
 
 from webvision_nb import UserError
 from webvision_nb.core.augment import MEAN, STD, Augmentation, TrainingImages, random_boxes, recolour
-from webvision_nb.core.loader import View, cut_view, view_batches
+from webvision_nb.core.loader import View, cut_view, in_threads, view_batches
 from webvision_nb.core.model import prepare
 from webvision_nb.core.networks import Architecture
 
@@ -81,3 +85,31 @@ def test_a_file_that_breaks_later_is_named_and_not_replaced(files, tmp_path):
     (tmp_path / "bad.png").write_text("oops")
     with pytest.raises(UserError, match="bad.png: not an image"):
         list(view_batches([files[0][0], tmp_path / "bad.png"], View(32), CPU))
+
+
+def test_failures_keep_their_positions_across_batches_and_workers(files, monkeypatch):
+    monkeypatch.setattr("webvision_nb.core.loader.cores", lambda: 3)
+    sources, failed, view = [*files[0], *files[0]], {}, View(224)
+    sources[2] = sources[17] = b"oops"
+    pixels = torch.cat(list(view_batches(sources, view, CPU, failed)))
+    assert list(failed) == [2, 17] and len(pixels) == 24
+    assert all(torch.equal(pixels[n], cut_view(sources[n], view)) for n in range(24) if n not in failed)
+
+
+def test_reading_starts_no_process_uses_no_shared_memory_and_leaves_nothing_behind(files):
+    threads, children, filters = set(threading.enumerate()), multiprocessing.active_children(), warnings.filters[:]
+    batches = view_batches(files[0] * 50, View(224), CPU)
+    assert not next(batches).is_shared() and multiprocessing.active_children() == children
+    batches.close()
+    assert set(threading.enumerate()) <= threads and warnings.filters == filters
+
+
+def test_workers_stay_only_a_little_ahead():
+    items = iter(range(1000))
+    assert next(in_threads(str, items, workers=2, ahead=4)) == "0" and next(items) == 5
+
+
+def test_pillows_warnings_are_held_back_in_the_workers(files, monkeypatch):
+    monkeypatch.setattr("PIL.Image.MAX_IMAGE_PIXELS", 4000)  # it warns up to twice this
+    with warnings.catch_warnings(action="error"):
+        assert sum(map(len, view_batches(files[0] * 20, View(32), CPU))) == 240

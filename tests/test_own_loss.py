@@ -2,9 +2,11 @@
 
 import importlib
 import sys
+import threading
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
@@ -48,9 +50,9 @@ def test_a_loss_trains_is_reused_and_is_compared(tiny):
     ("loss", "message"),
     [
         (F.cross_entropy, "one differentiable value for each row"),
-        (lambda logits, targets: logits[:, 0], "Write it with def"),
+        (lambda logits, targets: logits[:, 0].detach(), "one differentiable value for each row"),
         ("mse", "Unknown loss"),
-        (3, "A function is needed"),
+        (3, "Unknown loss"),
     ],
 )
 def test_an_unusable_loss_is_explained(tiny, loss, message):
@@ -86,3 +88,18 @@ def test_every_edit_to_a_users_file_is_noticed(tmp_path, monkeypatch):
         found.append(own_method(importlib.import_module(f"losses{number}").loss)["fingerprint"])
         del sys.modules[f"losses{number}"]
     assert found[0] == found[1] and len(set(found)) == len(edits)
+
+
+@pytest.mark.parametrize("module", [{}, {"__name__": "__main__"}])
+def test_a_function_with_no_source_or_with_any_global_is_never_stale(module):
+    def found(source="def f(x): return [y + 1 for y in table]", **values):
+        names = {"table": pd.DataFrame({"a": [1]}), **module, **values}
+        exec(source, names)
+        return own_method(names["f"])["fingerprint"]
+
+    assert found() == found() != found("def f(x): return [y + 2 for y in table]")
+    assert found() != found(table=pd.DataFrame({"a": [2]}))
+    assert found("f = lambda x: x + 1") == found("f = lambda x: x + 1") != found("f = lambda x: x - 1")
+    layer, lock = torch.nn.Linear(2, 2), threading.Lock()
+    assert found(table=layer) == found(table=layer) != found(table=torch.nn.Linear(2, 2))
+    assert found(table=lock) != found(table=lock)

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Row', 'race', 'speed_row', 'Files', 'time_loader', 'time_text', 'time_ten_crops', 'time_refit']
 
-# %% ../../nbs/12_benchmarks/1_speed.ipynb #3ab0af2c
+# %% ../../nbs/12_benchmarks/1_speed.ipynb #635851ff
 import statistics
 import tempfile
 import time
@@ -28,7 +28,7 @@ from ..core.model import Model, Predictor, view_of
 from ..core.params import require
 from ..core.store import Array, Run, progress
 from ..filter.glosses import class_glosses
-from ..filter.text import MAX_TOKENS, TEXT_ENCODER, captions, embed, embedding_match
+from ..filter.text import MAX_TOKENS, TEXT_ENCODER, captions, embed, embed_captions, embedding_match
 from ..train.finetune import refit_classifier
 
 Row = dict[str, Any]
@@ -94,25 +94,23 @@ def time_loader(crawl: Crawl, device: torch.device, images: int, rounds: int) ->
     assert counts == [len(rows)] * 2
     return [speed_row("loader", "timm create_loader", len(rows), times[0], times[1], f"{len(rows)} images at 224 px")]
 
-# %% ../../nbs/12_benchmarks/1_speed.ipynb #d276d60c
+# %% ../../nbs/12_benchmarks/1_speed.ipynb #f6a753ac
 def time_text(crawl: Crawl, device: torch.device, rounds: int) -> list[Row]:
     from sentence_transformers import SentenceTransformer
 
     text, glosses = captions(crawl.training)["all"], class_glosses(crawl.class_table)["gloss"].tolist()
     texts, labels = [*glosses, *text], crawl.labels[: len(text)]
 
-    def match(vectors: Array) -> Array:
-        return np.where(text == "", np.nan, embedding_match(vectors[len(glosses) :], vectors, labels))
-
     def ours() -> Array:
         with tempfile.TemporaryDirectory() as scratch:
-            return match(embed(Run(scratch), texts, TEXT_ENCODER, device)[:])
+            return embedding_match(*embed_captions(Run(scratch), text, glosses, TEXT_ENCODER, device), labels)[0]
 
     def theirs() -> Array:
         model = SentenceTransformer(TEXT_ENCODER, device=str(device))
         model.max_seq_length = MAX_TOKENS
         with autocast(device, on_cpu=True):
-            return match(model.encode(texts, normalize_embeddings=True))
+            meanings, vectors = np.split(model.encode(texts, normalize_embeddings=True), [len(glosses)])
+        return np.where(text == "", np.nan, embedding_match(vectors, meanings, labels)[0])
 
     embed(crawl.run, glosses, TEXT_ENCODER, device)  # so that neither side pays for the download
     times, scores = race([ours, theirs], rounds)

@@ -74,7 +74,7 @@ def normalise(pixels: Tensor, mean: Sequence[float], std: Sequence[float]) -> Te
     """The same with no jitter, for testing."""
     return recolour(pixels, np.ones((len(pixels), 3)), np.zeros((len(pixels), 3)), mean, std)
 
-# %% ../../nbs/core/augment.ipynb #109598fd
+# %% ../../nbs/core/augment.ipynb #33810707
 @dataclass(frozen=True)
 class Augmentation:
     size: int
@@ -105,14 +105,14 @@ class TrainingImages:
     ) -> None:
         self.sources, self.augmentation, self.device = sources, augmentation, device
         self.aspects = sizes[:, 0] / sizes[:, 1]
-        self.workers = worker_count(len(sources)) if workers is None else workers
+        self.workers = worker_count() if workers is None else workers
         self.side = min(int(np.quantile(sizes.max(axis=1), 0.95)), 2 * augmentation.size)
         budget = torch.cuda.get_device_properties(device).total_memory // 4 if device.type == "cuda" else CPU_BUDGET
         self.resident = len(sources) * self.side**2 * 3 <= budget if resident is None else resident
 
-    def __call__(self, steps: Iterable[Step], batch_size: int) -> Iterator[Tensor]:
+    def __call__(self, steps: Iterable[Step], _: int) -> Iterator[Tensor]:
         settings = self.augmentation
-        for pixels, rng in self._from_memory(steps) if self.resident else self._from_files(steps, batch_size):
+        for pixels, rng in self._from_memory(steps) if self.resident else self._from_files(steps):
             factors = rng.uniform(1 - settings.jitter, 1 + settings.jitter, (len(pixels), 3))
             light = (rng.normal(0, settings.lighting, (len(pixels), 3)) * COLOUR_SPREAD) @ COLOUR_AXES.T
             with one_thread(not self.resident and self.device.type == "cpu"):
@@ -123,7 +123,7 @@ class TrainingImages:
         boxes = random_boxes(self.aspects[rows], self.augmentation.min_area, rng)
         return boxes, rng.random(len(rows)) < self.augmentation.flip
 
-    def _from_files(self, steps: Iterable[Step], batch_size: int) -> Iterator[tuple[Tensor, np.random.Generator]]:
+    def _from_files(self, steps: Iterable[Step]) -> Iterator[tuple[Tensor, np.random.Generator]]:
         size, (ahead, now) = self.augmentation.size, tee(steps)
         jobs = (
             [
@@ -132,9 +132,7 @@ class TrainingImages:
             ]
             for rows, rng in ahead
         )
-        for pixels, (_, rng) in zip(
-            deliver(jobs, (batch_size, 1, size, size), self.device, self.workers), now, strict=True
-        ):
+        for pixels, (_, rng) in zip(deliver(jobs, (1, size, size), self.device, self.workers), now, strict=True):
             yield pixels[:, 0], rng
 
     def _from_memory(self, steps: Iterable[Step]) -> Iterator[tuple[Tensor, np.random.Generator]]:
@@ -142,7 +140,7 @@ class TrainingImages:
         canvases = torch.empty((count, side, side, 3), dtype=torch.uint8, device=self.device)
         whole, starts = partial(cut_box, box=(0, 0, 1, 1), size=side), range(0, count, 64)
         jobs = ([(source, whole) for source in self.sources[start : start + 64]] for start in starts)
-        decoded = deliver(jobs, (64, 1, side, side), self.device, self.workers)
+        decoded = deliver(jobs, (1, side, side), self.device, self.workers)
         for start, pixels in zip(progress(starts, "Decoding"), decoded, strict=True):
             canvases[start : start + 64] = pixels[:, 0]
         for rows, rng in steps:

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Batches', 'SHARD_BYTES', 'SHARD_SECONDS', 'key_of', 'text_keys', 'Rows', 'cache_folder', 'fill']
 
-# %% ../../nbs/core/cache.ipynb #d7681f82
+# %% ../../nbs/core/cache.ipynb #520e40fe
 import hashlib
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from .distributed import SPREAD_FROM, available, process_group, spread
+from .distributed import alone, from_leader, gather, in_shares, process_group
 from .method import fingerprint
 from .store import Array, Run, atomic, digest, progress
 
@@ -69,7 +69,7 @@ class Rows:
             result[members] = shard(number)[places[members] - self.starts[number]]
         return result
 
-# %% ../../nbs/core/cache.ipynb #f2ef6696
+# %% ../../nbs/core/cache.ipynb #357e3209
 Batches = Iterable[tuple[Array, Sequence[Array]]]
 SHARD_BYTES, SHARD_SECONDS = 256 << 20, 60
 
@@ -102,6 +102,13 @@ def _store(folders: Sequence[Path], keys: Array, batches: Batches, left: int, la
                 done, values, held, since = [], [], 0, time.monotonic()
 
 
+def _lacking(found: Sequence[Rows], keys: Array) -> tuple[Array, list[int]]:
+    """The first position of each key that some cache lacks, and the caches that lack any."""
+    lacking = [number for number, rows in enumerate(found) if (rows.places < 0).any()]
+    missing = np.flatnonzero(np.any([found[number].places < 0 for number in lacking], axis=0))
+    return missing[~pd.Index(keys[missing]).duplicated()], lacking
+
+
 def fill(
     folders: Sequence[Path],
     keys: Array,
@@ -113,21 +120,23 @@ def fill(
 
     `compute(positions, caches)` is told which positions in `keys` and which caches are lacking.
     It yields some of those positions at a time, with an array of values for each of those caches.
-    Work on a `device` is shared among the processes, which each write shards of their own.
+    Work on a `device` is shared among the ranks, which each write shards of their own.
     """
     found = [Rows(folder, keys) for folder in folders]
-    lacking = [number for number, rows in enumerate(found) if (rows.places < 0).any()]
-    if not lacking:
-        return found
-    missing = np.flatnonzero(np.any([found[number].places < 0 for number in lacking], axis=0))
-    missing = missing[~pd.Index(keys[missing]).duplicated()]
+    missing, lacking = _lacking(found, keys)
 
     def work(positions: Array) -> None:
-        _store([folders[number] for number in lacking], keys, compute(positions, lacking), len(positions), label)
+        if len(positions):
+            _store([folders[number] for number in lacking], keys, compute(positions, lacking), len(positions), label)
 
-    if device and available() > 1 and len(missing) >= SPREAD_FROM:
-        folders[0].mkdir(parents=True, exist_ok=True)
-        spread(lambda: work(missing[process_group().rank :: process_group().size]), folders[0], device)
-    else:
+    if process_group().size == 1:
         work(missing)
-    return [Rows(folder, keys) for folder in folders]
+        return [Rows(folder, keys) for folder in folders] if lacking else found
+    wanted = digest(keys[missing], [folders[number].name for number in lacking])
+    if len(set(gather(wanted, label))) == 1 and lacking:
+        if device:
+            in_shares(work, missing)
+        else:
+            from_leader(lambda: work(missing))
+    with alone():  # a rank that wants other rows, or cannot see a shard on a slow network disk yet, makes its own
+        return fill(folders, keys, compute, label) if lacking else found

@@ -4,12 +4,14 @@
 __all__ = ['MAX_PIXELS', 'MAX_BYTES', 'FORMATS', 'SUFFIXES', 'HEIF_BRANDS', 'PROBLEMS', 'UNDECODED', 'Source', 'storable',
            'on_disk', 'ImageError', 'read_bytes', 'identify', 'is_picture', 'to_rgb', 'decode', 'open_image']
 
-# %% ../../nbs/core/images.ipynb #91ed5f50
+# %% ../../nbs/core/images.ipynb #9ea3d52d
 import io
 import math
 import os
 import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -76,7 +78,23 @@ def read_bytes(source: str | Path | tuple[str, int, int] | bytes) -> bytes:
     except OSError as error:
         raise ImageError("missing" if isinstance(error, FileNotFoundError) else "unreadable") from error
 
-# %% ../../nbs/core/images.ipynb #560025b5
+# %% ../../nbs/core/images.ipynb #82863a2a
+@contextmanager
+def _without_pillows_warnings() -> Iterator[None]:
+    """They are about broken metadata, and sizes that we check ourselves.
+
+    `catch_warnings` swaps the whole list of filters, so two threads inside it can leave the wrong list behind.
+    """
+    filters: Any = warnings.filters
+    ignored = ("ignore", None, Warning, re.compile(r"PIL\.|pillow_heif"), 0)
+    filters.insert(0, ignored)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # the caller has reset the filters
+            filters.remove(ignored)
+
+
 def identify(file: IO[bytes]) -> Image.Image:
     """The image in an open file, with no pixel decoded yet."""
     Image.init()
@@ -97,13 +115,13 @@ def identify(file: IO[bytes]) -> Image.Image:
 def is_picture(file: IO[bytes]) -> bool:
     """Whether a file starts like a picture, sound or not."""
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with _without_pillows_warnings():
             identify(file)
     except Exception as error:
         return not (isinstance(error, ImageError) and error.problem == "foreign")
     return True
 
-# %% ../../nbs/core/images.ipynb #50758760
+# %% ../../nbs/core/images.ipynb #773b00a4
 def to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":
         # Pillow would clip these at 255, which leaves a 16-bit photo white.
@@ -119,7 +137,7 @@ def decode(content: bytes, short_side: float | None = None) -> tuple[Image.Image
     """An upright RGB image, and the factor by which it was shrunk while keeping at least `short_side`."""
     width = height = 0
     try:
-        with warnings.catch_warnings(action="ignore"):  # about broken metadata, and sizes that we check ourselves
+        with _without_pillows_warnings():
             image = identify(io.BytesIO(content))
             width, height = image.size
             if width * height > MAX_PIXELS:

@@ -2,9 +2,10 @@
 
 # %% auto #0
 __all__ = ['Loss', 'CHECKPOINT_SECONDS', 'COMPILE_FROM_STEPS', 'Schedule', 'rate_factor', 'make_optimiser', 'summed_loss',
-           'distillation_loss', 'fit']
+           'distillation_loss', 'average_decay', 'MovingAverage', 'fit']
 
-# %% ../../nbs/core/loop.ipynb #02e7cc0e
+# %% ../../nbs/core/loop.ipynb #11a1a426
+import copy
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -18,16 +19,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from .augment import Step
-from .device import autocast, memory_advice, precision, send
-from .distributed import process_group
+from .device import autocast, can_compile, memory_advice, precision, send
+from .distributed import blame_the_first_failure, from_leader, process_group
 from .params import UserError, choose, require
 from .sampling import Sampler, Targets
 from .store import atomic, progress
 
-# %% ../../nbs/core/loop.ipynb #87b621d3
+# %% ../../nbs/core/loop.ipynb #26b31fc3
 @dataclass(frozen=True)
 class Schedule:
     epochs: int
@@ -76,7 +77,11 @@ def make_optimiser(network: nn.Module, schedule: Schedule) -> torch.optim.Optimi
     options = [{"params": found, "boost": boost, "weight_decay": decay} for (boost, decay), found in groups.items()]
     if schedule.optimiser == "adamw":
         return torch.optim.AdamW(options, fused=True)
-    return torch.optim.SGD(options, momentum=0.9, nesterov=True, fused=True)
+    optimiser = torch.optim.SGD(options, momentum=0.9, nesterov=True, fused=True)
+    # Fused SGD leaves its momentum uninitialised if a gradient scaler skips the first step, as it usually does.
+    for parameter in network.parameters():
+        optimiser.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return optimiser
 
 
 Loss = Callable[[Tensor, Tensor], Tensor]  # from logits and targets, both rows × classes, to a loss for each row
@@ -99,14 +104,14 @@ def summed_loss(logits: Tensor, targets: Tensor, kind: str | Loss) -> Tensor:
         return F.cross_entropy(logits.float(), targets, reduction="sum")
     return (targets.sum(1, keepdim=True) * F.softplus(logits.float()) - targets * logits.float()).sum()
 
-# %% ../../nbs/core/loop.ipynb #074952e6
+# %% ../../nbs/core/loop.ipynb #2217c4d7
 def _steps(sampler: Sampler, schedule: Schedule, batch_size: int, first: int) -> Iterator[Step]:
     per_epoch = sampler.count // batch_size
     for epoch in range(first // per_epoch, schedule.epochs):
         order = sampler.epoch(epoch / schedule.epochs, np.random.default_rng([schedule.seed, 0, epoch]))
         for index in range(max(0, first - epoch * per_epoch), per_epoch):
             rows = order[index * batch_size : (index + 1) * batch_size]
-            # Every member draws the same batch and takes its own part, so the sampling is that of one process.
+            # Every rank draws the same batch and takes its own part, so the sampling is that of one process.
             rank, size = process_group().rank, process_group().size
             yield rows[rank::size], np.random.default_rng([schedule.seed, 1 + rank, epoch, index])
 
@@ -144,7 +149,31 @@ def _backward_on_labels(
         labels = send(np.stack([targets.labels[rows], targets.truth[rows]]), device)
         trainer.state["hits"] += (torch.cat(guesses) == labels).float().mean(1)
 
-# %% ../../nbs/core/loop.ipynb #dc2101d6
+# %% ../../nbs/core/loop.ipynb #bc9931fb
+def average_decay(schedule: Schedule, steps: int) -> float:
+    return max(0.0, 1 - 1 / (schedule.average * steps))
+
+
+class MovingAverage:
+    """An exponential moving average of a network's parameters and buffers, kept in the copy `network`."""
+
+    def __init__(self, source: nn.Module, decay: float) -> None:
+        self.network, self.blend = copy.deepcopy(source), get_ema_multi_avg_fn(decay)
+        self.by_type: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
+        for own, new in zip(*([*one.parameters(), *one.buffers()] for one in (self.network, source)), strict=True):
+            averaged, current = self.by_type.setdefault(own.dtype, ([], []))
+            averaged.append(own)
+            current.append(new)
+
+    def update(self, first: bool) -> None:
+        for averaged, current in self.by_type.values():
+            if first:
+                for own, new in zip(averaged, current, strict=True):
+                    own.detach().copy_(new.detach())
+            else:
+                self.blend(averaged, current, None)
+
+# %% ../../nbs/core/loop.ipynb #f489109e
 class _Trainer:
     def __init__(
         self, network: nn.Module, schedule: Schedule, device: torch.device, steps: int, batch_size: int
@@ -154,9 +183,9 @@ class _Trainer:
         scaled = schedule.low_precision and precision(device) == torch.float16
         self.scaler = torch.amp.GradScaler(device.type, enabled=scaled)
         self.parts: dict[str, Any] = {"network": network, "optimiser": self.optimiser, "scaler": self.scaler}
-        if schedule.average:
-            decay = get_ema_multi_avg_fn(max(0.0, 1 - 1 / (schedule.average * steps)))
-            self.parts["average"] = AveragedModel(network, multi_avg_fn=decay, use_buffers=True)
+        self.average = MovingAverage(network, average_decay(schedule, steps)) if schedule.average else None
+        if self.average:
+            self.parts["average"] = self.average.network
         self.shared = DistributedDataParallel(network) if process_group().size > 1 else None
         self.forward: Any = self.shared or network
         sums = {"loss": torch.zeros((), device=device), "hits": torch.zeros(2, device=device)}
@@ -172,7 +201,7 @@ class _Trainer:
             self.shared.require_backward_grad_sync = wanted
 
     def backward(self, loss: Tensor) -> None:
-        """`loss` is this member's part of the batch's. DDP averages over members, where we need the sum."""
+        """`loss` is this rank's part of the batch's. DDP averages over ranks, where we need the sum."""
         self.scaler.scale(loss * process_group().size).backward()
         whole = loss.detach().clone()
         if self.shared:
@@ -185,13 +214,13 @@ class _Trainer:
         self.scaler.step(self.optimiser)
         self.scaler.update()
         self.optimiser.zero_grad()
-        if "average" in self.parts:
-            self.parts["average"].update_parameters(self.network)
+        if self.average:
+            self.average.update(first=not self.state["step"])
         self.state["step"] += 1
 
     def close_epoch(self, epoch: int, steps: int, scored: bool, measure: Callable[[int], dict[str, Any]]) -> None:
-        if "average" in self.parts and epoch == self.schedule.epochs:
-            self.network.load_state_dict(self.parts["average"].module.state_dict())
+        if self.average and epoch == self.schedule.epochs:
+            self.network.load_state_dict(self.average.network.state_dict())
         row = {"epoch": epoch, "loss": self.state["loss"].item() / steps}
         if scored:
             row["train_given"], row["train_true"] = (self.state["hits"] / steps).tolist()
@@ -216,7 +245,7 @@ class _Trainer:
                 part.load_state_dict(content[name])
         self.state = content["state"]
 
-# %% ../../nbs/core/loop.ipynb #fc8cc41d
+# %% ../../nbs/core/loop.ipynb #e4a1b3ca
 CHECKPOINT_SECONDS = 30
 COMPILE_FROM_STEPS = 10_000
 
@@ -247,10 +276,10 @@ def fit(
         process_group().size == 1 or batch_size >= least, f"With these devices, batch_size must be at least {least}."
     )
     trainer = _Trainer(network, schedule, device, total, batch_size)
-    if compiled or (device.type == "cuda" and total >= COMPILE_FROM_STEPS and targets):
+    if (compiled or (device.type == "cuda" and total >= COMPILE_FROM_STEPS and targets)) and can_compile(device):
         trainer.compile()
-    if checkpoint.exists():
-        trainer.load(checkpoint)
+    if earlier := from_leader(lambda: checkpoint if checkpoint.exists() else None):
+        trainer.load(earlier)
         print(f"Carrying on from step {trainer.state['step']} of {total}.")
     state, saved = trainer.state, time.monotonic()
     first, (ahead, now) = state["step"], tee(_steps(sampler, schedule, batch_size, state["step"]))
@@ -260,7 +289,7 @@ def fit(
     network.train()
     advice = memory_advice("Raise accumulate, which keeps the effective batch, or lower batch_size or image_size.")
     # Timing cuDNN's kernels pays only where every batch has one shape.
-    with advice, torch.backends.cudnn.flags(enabled=True, benchmark=bool(targets)):
+    with advice, blame_the_first_failure(), torch.backends.cudnn.flags(enabled=True, benchmark=bool(targets)):
         for step, (batch, (rows, rng)) in enumerate(batches, first):
             generator.manual_seed(int(rng.integers(2**62)))
             if targets:

@@ -3,18 +3,21 @@
 # %% auto #0
 __all__ = ['bare_code', 'fingerprint', 'own_method']
 
-# %% ../../nbs/core/method.ipynb #ac8c4e0c
+# %% ../../nbs/core/method.ipynb #a1488f9e
 import ast
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import inspect
+import pickle
 import re
 import symtable
 import sys
 import sysconfig
 import textwrap
 import typing
+import uuid
 from collections.abc import Callable, Iterator
 from pathlib import PurePath
 from types import CodeType
@@ -46,7 +49,7 @@ def _read(code: CodeType) -> tuple[str, list[str]]:
     names = _global_names(symtable.symtable(source, "<method>", "exec")) - set(code.co_freevars)
     return ast.unparse(bare_code(source)), sorted(names)
 
-# %% ../../nbs/core/method.ipynb #4d239d53
+# %% ../../nbs/core/method.ipynb #3d8bb9aa
 _PLUMBING = {f"webvision_nb.core.{name}" for name in ("method", "notebooks", "params", "store", "plots", "distributed")}
 _PLAIN = (str, bytes, int, float, complex, range, slice, re.Pattern, PurePath, type(None))
 _BOOKKEEPING = ("_abc_impl", "_is_protocol", "__annotate__", "__annotate_func__")  # Python's own entries in a class
@@ -121,10 +124,12 @@ def _parts(thing: Any) -> list[Any]:
 def _describe(thing: Any, seen: dict[int, Any], parts: Callable[[Any], list[Any]] = _parts) -> Iterator[str]:
     if isinstance(thing, _PLAIN):
         yield repr(thing)
-    elif not (callable(thing) and id(thing) in seen):  # functions and classes may refer to one another
+    elif id(thing) not in seen:  # things may refer to one another
         seen[id(thing)] = thing
         for part in parts(thing):
             yield from _describe(part, seen, parts)
+        if not callable(thing):  # a value counts wherever it is used, and code only once
+            del seen[id(thing)]
 
 
 def _hash(lines: Iterator[str]) -> str:
@@ -135,7 +140,7 @@ def fingerprint(method: Any) -> str:
     """A hash of a function or class of ours, with all of our code and constants that it reaches."""
     return _hash(_describe(method, {}))
 
-# %% ../../nbs/core/method.ipynb #d7fe3c7c
+# %% ../../nbs/core/method.ipynb #96c17bbf
 def _is_users(thing: Any) -> bool:
     """Whether something was written in a cell, or in a file that is not part of an installed library."""
     name = thing.__name__ if inspect.ismodule(thing) else getattr(thing, "__module__", None) or ""
@@ -148,37 +153,60 @@ def _is_users(thing: Any) -> bool:
     )
 
 
+def _users_code(function: Any) -> list[Any]:
+    """Its source, or else its bytecode, and the globals that it names."""
+    if function.__code__.co_name != "<lambda>" and function.__code__.co_filename not in ("<string>", "<stdin>"):
+        with contextlib.suppress(OSError, SyntaxError):
+            return _code_and_globals(function)
+    found, codes = list[Any](), [function.__code__]
+    while codes:
+        code = codes.pop()
+        codes += [value for value in code.co_consts if isinstance(value, CodeType)]
+        found += [code.co_code, code.co_names, [value for value in code.co_consts if not isinstance(value, CodeType)]]
+        found += [function.__globals__[name] for name in code.co_names if name in function.__globals__]
+    return found
+
+
+def _by_content(thing: Any) -> str:
+    try:
+        return hashlib.sha256(pickle.dumps(thing)).hexdigest()
+    except Exception:  # each type fails in its own way
+        return uuid.uuid4().hex
+
+
 def _users_parts(thing: Any) -> list[Any]:
     if inspect.ismodule(thing) and _is_users(thing):
-        return [ast.unparse(bare_code(inspect.getsource(thing)))]
-    if inspect.ismethod(thing) and _is_users(thing):
+        return [{name: value for name, value in vars(thing).items() if not name.startswith("__")}]
+    if inspect.ismethod(thing):
         return [thing.__func__, thing.__self__]
     if inspect.isclass(thing) and _is_users(thing):
         return _members(thing, _is_users)
-    if inspect.isfunction(thing) and _is_users(thing):
-        if thing.__code__.co_name == "<lambda>":
-            raise TypeError("A lambda has no source of its own. Write it with def.")
-        if thing.__code__.co_filename == "<string>" and "." not in thing.__qualname__:
-            raise OSError
+    # What a library's factory made has its settings in its closure, and a decorator's wrapper is not the user's.
+    made = inspect.isfunction(thing) and "<locals>" in thing.__qualname__
+    if (
+        inspect.isfunction(thing)
+        and (made or _is_users(thing))
+        and thing.__globals__.get("__name__") == thing.__module__
+    ):
         closed_over = [cell.cell_contents for cell in thing.__closure__ or ()]
-        return [_code_and_globals(thing), thing.__defaults__, thing.__kwdefaults__, closed_over]
-    if callable(thing) and hasattr(thing, "__wrapped__"):
+        return [_users_code(thing), thing.__defaults__, thing.__kwdefaults__, closed_over]
+    if callable(thing) and hasattr(thing, "__wrapped__"):  # by a decorator from elsewhere
         return [thing.__wrapped__]
-    if callable(thing) and not hasattr(thing, "__name__") and not isinstance(thing, functools.partial):
-        return [type(thing), getattr(thing, "__dict__", {})]  # such as a torch module
-    return _parts(thing)
+    if inspect.isfunction(thing) and not thing.__module__:  # made by exec
+        return [_users_code(thing), thing.__defaults__, thing.__kwdefaults__]
+    unnamed_callable = callable(thing) and not hasattr(thing, "__name__") and not isinstance(thing, functools.partial)
+    if (unnamed_callable or _is_users(type(thing))) and hasattr(thing, "__dict__"):  # such as a torch module
+        return [type(thing), vars(thing)]
+    if hasattr(thing, "nbytes") and hasattr(thing, "detach"):  # a tensor's pickle holds its address
+        return [str(thing.dtype), _by_content(thing.detach().cpu().double().numpy())]
+    with contextlib.suppress(TypeError):
+        if not hasattr(thing, "tolist"):
+            return _parts(thing)
+    return [_by_content(thing)]
 
 
 def own_method(function: Any) -> dict[str, str]:
     """The `name` and the `fingerprint` of a user's function, partial or callable object."""
-    from webvision_nb.core.params import UserError, require  # which imports this module
-
-    require(callable(function), f"A function is needed here, not {function!r}.")
     inner = function.func if isinstance(function, functools.partial) else function
-    name = getattr(inner, "__name__", type(inner).__name__)
-    try:
-        return {"name": name, "fingerprint": _hash(_describe(function, {}, _users_parts))}
-    except OSError as error:
-        raise UserError(f"The source of {name} cannot be read. Define it in a notebook cell or a file.") from error
-    except TypeError as error:
-        raise UserError(f"{name} cannot be fingerprinted. {error}") from error
+    name = getattr(inner, "__name__", type(inner).__name__).strip("<>")
+    return {"name": name, "fingerprint": _hash(_describe(function, {}, _users_parts))}

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['DISK_FULL', 'START_KERNEL', 'tune_process', 'run_notebook']
 
-# %% ../../nbs/core/runner.ipynb #6836ca60
+# %% ../../nbs/core/runner.ipynb #fd9881d2
 import ctypes
 import gc
 import json
@@ -17,6 +17,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from .distributed import is_follower
 from .notebooks import notebook_folder
 from .params import UserError
 
@@ -60,7 +61,7 @@ def _own_kernel() -> Iterator[Path]:
         finally:
             os.environ["JUPYTER_PATH"] = before
 
-# %% ../../nbs/core/runner.ipynb #6f8ee1aa
+# %% ../../nbs/core/runner.ipynb #d8e432d0
 def run_notebook(stage: str, run_dir: Path, parameters: dict[str, Any]) -> None:
     import logging
 
@@ -92,5 +93,5 @@ def run_notebook(stage: str, run_dir: Path, parameters: dict[str, Any]) -> None:
             advice = "If it ran out of memory, lower --batch-size. The same command carries on from here."
             raise UserError(f"{stage} was stopped from outside. {advice}") from error
         finally:
-            if executed.exists() and (run_dir / "run.json").exists():
+            if executed.exists() and not is_follower() and (run_dir / "run.json").exists():
                 Run(run_dir).publish(executed, f"notebooks/{stage}.ipynb")

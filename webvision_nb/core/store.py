@@ -4,7 +4,7 @@
 __all__ = ['FORMAT', 'Array', 'atomic', 'link_or_copy', 'write_json', 'damage_advice', 'read_json', 'digest', 'progress', 'quiet',
            'locked', 'Run', 'default_run_dir', 'check_name']
 
-# %% ../../nbs/core/store.ipynb #d38e5757
+# %% ../../nbs/core/store.ipynb #0cbfee5c
 import hashlib
 import json
 import logging
@@ -12,6 +12,7 @@ import os
 import platform
 import shutil
 import sys
+import tempfile
 import time
 import uuid
 import warnings
@@ -19,13 +20,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from .distributed import from_leader, gather, is_follower, process_group
 from .method import fingerprint
 from .params import UserError, require
 
@@ -63,7 +65,7 @@ def write_json(path: Path, content: Any) -> None:
     with atomic(path) as temporary:
         temporary.write_text(json.dumps(content, indent=1, ensure_ascii=False, default=str), encoding="utf-8")
 
-# %% ../../nbs/core/store.ipynb #739d79f7
+# %% ../../nbs/core/store.ipynb #3c2843f2
 def _damaged(path: Path) -> UserError:
     if path.name == "run.json":
         return UserError(f"{path} is damaged. Replace its content with {json.dumps({'format': FORMAT})}.")
@@ -100,15 +102,15 @@ def digest(*parts: Any) -> str:
 
 def progress(items: Iterable[Any] | None, label: str, total: int | None = None, **options: Any) -> Any:
     """A progress bar that appears only when the work takes a while."""
-    return tqdm(items, label, total, delay=2, mininterval=2, leave=False, **options)
+    return tqdm(items, label, total, delay=2, mininterval=2, leave=False, disable=is_follower(), **options)
 
 
 @contextmanager
-def quiet(library: str) -> Iterator[None]:
+def quiet(library: str, errors_too: bool = False) -> Iterator[None]:
     """Hold back a library's warnings and notes, for the length of the block only."""
     logger = logging.getLogger(library)
     level = logger.level
-    logger.setLevel(logging.ERROR)
+    logger.setLevel(logging.CRITICAL if errors_too else logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
@@ -137,7 +139,7 @@ def _versions() -> dict[str, str]:
     found = {name: d.version for name in ("webvision_nb", *wanted) for d in metadata.distributions(name=name)}
     return {"python": platform.python_version(), **found}
 
-# %% ../../nbs/core/store.ipynb #9e46ae50
+# %% ../../nbs/core/store.ipynb #5b61e1d2
 class Run:
     """A run folder."""
 
@@ -160,8 +162,39 @@ class Run:
         *,
         notes: dict[str, Any] | None = None,
         force: bool = False,
+        together: bool = False,
     ) -> Path:
         """The folder that `build` fills, built unless it exists. `notes` are recorded, but do not enter the key."""
+        if not together or process_group().size == 1:
+            return from_leader(lambda: self._output(kind, settings, method, build, notes, force))
+        if process_group().rank:
+            if gather(None, f"building {kind}")[0]:
+                with tempfile.TemporaryDirectory() as scratch:
+                    build(Path(scratch))
+                gather(None, f"built {kind}")
+            return cast(Path, gather(None, f"opening {kind}")[0])
+        called = False
+
+        def build_with_the_others(partial: Path) -> None:
+            nonlocal called
+            called = gather(True, f"building {kind}")[0]
+            build(partial)
+            gather(None, f"built {kind}")  # they may be reading from `partial`, which is about to be renamed
+
+        folder = self._output(kind, settings, method, build_with_the_others, notes, force)
+        if not called:
+            gather(False, f"building {kind}")
+        return gather(folder, f"opening {kind}")[0]
+
+    def _output(
+        self,
+        kind: str,
+        settings: dict[str, Any],
+        method: Any,
+        build: Callable[[Path], object],
+        notes: dict[str, Any] | None,
+        force: bool,
+    ) -> Path:
         code = fingerprint(method)
         folder = self.folder / "outputs" / f"{kind}-{digest(settings, code)}"
         partial = folder.with_suffix(".partial")
@@ -192,6 +225,9 @@ class Run:
 
     def publish(self, source: Path, name: str) -> Path:
         """Copy an output, or one file of it, to a name in the run folder."""
+        return from_leader(lambda: self._publish(source, name))
+
+    def _publish(self, source: Path, name: str) -> Path:
         target = self.folder / name
         if source.is_file():
             with atomic(target) as temporary:

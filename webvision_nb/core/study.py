@@ -4,7 +4,7 @@
 __all__ = ['seed_gain', 'paired_seed_gain', 'seed_list', 'verdict', 'record', 'stored_results', 'hardware', 'update_results',
            'ResultsFile']
 
-# %% ../../nbs/core/study.ipynb #4ff0f80c
+# %% ../../nbs/core/study.ipynb #95868cd6
 import platform
 import time
 import warnings
@@ -19,6 +19,7 @@ from scipy import stats
 
 from .crawl import Crawl
 from .device import cores, precision
+from .distributed import from_leader, process_group
 from .notebooks import notebook_folder
 from .params import require
 from .store import Array, Run, digest, locked
@@ -79,7 +80,7 @@ def update_results(path: str | Path, table: pd.DataFrame, keys: list[str]) -> No
         table = pd.concat([earlier[~repeated], table], ignore_index=True)
     write_csv(table.round(5), Path(path))
 
-# %% ../../nbs/core/study.ipynb #f7b0076a
+# %% ../../nbs/core/study.ipynb #5ac9aaf1
 def _data_key(crawl: Crawl) -> str:
     """A hash of the pictures and labels in each split, whatever their order and place on disk."""
     table = crawl.manifest[["split", "content", "label"]].astype({"split": str, "label": str})
@@ -99,7 +100,8 @@ class ResultsFile:
         if self.path:
             require(self.path.suffix == ".csv" and not self.path.is_dir(), f"results names a .csv file, not {path}.")
             self.settings = [f"{name}={value}" for name, value in ({"data": _data_key(crawl)} | settings).items()]
-            stored = self._read(self.path)
+            file = self.path
+            stored = from_leader(lambda: self._read(file))
             self.stored = pd.DataFrame() if force else stored
 
     def _read(self, path: Path) -> pd.DataFrame:
@@ -123,7 +125,7 @@ class ResultsFile:
             return self.stored[same]
         table = pd.DataFrame(measure()).assign(**key, hardware=self.hardware)
         table = table[[*key, *table.columns.drop(list(key))]]
-        if self.path:
+        if self.path and not process_group().rank:
             with locked(self.path):
                 self._read(self.path)  # another study may have begun this file meanwhile
                 update_results(self.path, table.assign(settings=" ".join(self.settings)), list(key))

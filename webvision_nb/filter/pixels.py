@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['IN_MEMORY', 'EXACT_UP_TO', 'unit_rows', 'centred', 'nearest', 'neighbour_graph', 'propagate']
 
-# %% ../../nbs/02_filter/07_pixels.ipynb #84c4c5d4
+# %% ../../nbs/02_filter/07_pixels.ipynb #6ab90ecf
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,10 +11,11 @@ from pathlib import Path
 import numpy as np
 import torch
 from scipy import sparse
+from sklearn.cluster import KMeans
 from sklearn.preprocessing import normalize
 
 from ..core.arrays import Features, blocks, by_class
-from ..core.store import Array, progress
+from ..core.store import Array, progress, quiet
 from .held_out import Table
 
 # %% ../../nbs/02_filter/07_pixels.ipynb #0cd9d7da
@@ -45,22 +46,21 @@ def centred(encoders: Sequence[Array], scratch: Path | None = None) -> Array:
         joined[part] = normalize(np.hstack(pieces))
     return joined
 
-# %% ../../nbs/02_filter/07_pixels.ipynb #dbafcc4a
+# %% ../../nbs/02_filter/07_pixels.ipynb #7d7257e4
 EXACT_UP_TO = 60_000
 
 
 def _nearest_by_cells(features: Array, k: int, probes: int = 12) -> tuple[Array, Array]:
-    import faiss
-
-    (count, width), table = features.shape, torch.from_numpy(features)
-    cells = faiss.Kmeans(width, int(2 * count**0.5), niter=10, spherical=True, min_points_per_centroid=1)
-    cells.train(np.ascontiguousarray(features[:: max(1, count // (40 * cells.k))]))
-    centres = torch.from_numpy(cells.centroids)
-    probed = torch.cat([(table[p] @ centres.T).topk(probes).indices.int() for p in blocks(count, cells.k)]).numpy()
+    count, cells, table = len(features), int(2 * len(features) ** 0.5), torch.from_numpy(features)
+    with quiet("sklearn"):  # about cells that copies of one picture leave empty
+        means = KMeans(cells, init="random", n_init=1, max_iter=10, random_state=0)
+        means.fit(features[:: max(1, count // (40 * cells))])
+    centres = torch.from_numpy(normalize(means.cluster_centers_))
+    probed = torch.cat([(table[p] @ centres.T).topk(probes).indices.int() for p in blocks(count, cells)]).numpy()
     members, askers = (
         by_class(probed[:, 0]),
         sparse.csr_array(
-            (np.ones(probed.size, bool), probed.ravel(), np.arange(count + 1) * probes), (count, cells.k)
+            (np.ones(probed.size, bool), probed.ravel(), np.arange(count + 1) * probes), (count, cells)
         ).tocsc(),
     )
     cosines, rows = torch.full((count, k), -1.0), torch.zeros((count, k), dtype=torch.int32)

@@ -2,12 +2,14 @@
 
 # %% auto #0
 __all__ = ['TEXT_ENCODER', 'MAX_TOKENS', 'WITHOUT_TEXT', 'FIELD_WEIGHTS', 'plain_text', 'captions', 'load_pretrained', 'encode',
-           'encode_as_published', 'embed', 'other_classes', 'embedding_match', 'tfidf_match']
+           'encode_as_published', 'embed', 'other_classes', 'Embeddings', 'embed_captions', 'embedding_match',
+           'tfidf_match']
 
-# %% ../../nbs/02_filter/02_text.ipynb #031c476a
+# %% ../../nbs/02_filter/02_text.ipynb #4269d9d2
 import html
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ import torch
 import torch.nn.functional as F
 from sklearn.feature_extraction.text import TfidfVectorizer
 
+from ..core.arrays import Features, blocks
 from ..core.cache import Batches, Rows, cache_folder, fill, text_keys
 from ..core.device import autocast, download_advice, memory_advice, send
 from ..core.encoders import hub_file
@@ -104,14 +107,48 @@ def embed(run: Run, texts: Sequence[str], encoder: str, device: torch.device) ->
     folder = cache_folder(run, "text", [encoder, revision], embed)
     return fill([folder], text_keys(texts), compute, "Encoding text", device)[0]
 
-# %% ../../nbs/02_filter/02_text.ipynb #35bd7682
+# %% ../../nbs/02_filter/02_text.ipynb #0db85b71
 def other_classes(labels: Array, classes: int, order: Array) -> Array:
     """`order` is a random key that follows each row's content."""
     return (labels + 1 + order % max(1, classes - 1)) % classes
 
+# %% ../../nbs/02_filter/02_text.ipynb #8239908f
+@dataclass(frozen=True)
+class Embeddings:
+    """The embedding of each row's text, read when it is asked for. A row with no text has NaN."""
 
-def embedding_match(vectors: Array, glosses: Array, labels: Array) -> Array:
-    return np.einsum("nd,nd->n", vectors, glosses[labels])
+    stored: Features
+    places: Array  # in `stored`, or -1
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, rows: slice | Array) -> Array:
+        places = self.places[rows]
+        vectors = self.stored[places.clip(0)]
+        vectors[places < 0] = np.nan
+        return vectors
+
+    def take(self, rows: Array) -> "Embeddings":
+        return replace(self, places=self.places[rows])
+
+
+def embed_captions(
+    run: Run, text: pd.Series, glosses: Sequence[str], encoder: str, device: torch.device
+) -> tuple[Embeddings, Array]:
+    """The embeddings of each row's text, and of the glosses."""
+    codes, distinct = pd.factorize(text.mask(text == ""))
+    stored = embed(run, [*glosses, *distinct], encoder, device)
+    return Embeddings(stored, np.where(codes < 0, -1, len(glosses) + codes)), stored[: len(glosses)]
+
+
+def embedding_match(vectors: Features, glosses: Array, *labellings: Array) -> list[Array]:
+    """For each labelling, every row's cosine with the gloss of its class."""
+    matches = np.empty((len(labellings), len(vectors)), np.float32)
+    for part in blocks(len(vectors), glosses.shape[1]):
+        some = vectors[part]
+        matches[:, part] = [np.einsum("nd,nd->n", some, glosses[labels[part]]) for labels in labellings]
+    return list(matches)
 
 # %% ../../nbs/02_filter/02_text.ipynb #4d97462e
 FIELD_WEIGHTS = {"title": 2.0, "tags": 1.0, "description": 0.5}

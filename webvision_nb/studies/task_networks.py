@@ -72,7 +72,16 @@ class Pyramid(nn.Module):
         normed = (norm(one) for norm, one in zip(self.norms, self.maps(images), strict=True))
         return self.join(OrderedDict((str(level), one) for level, one in enumerate(normed)))
 
-# %% ../../nbs/09_transfer/2_task_networks.ipynb #0c6ae6ca
+# %% ../../nbs/09_transfer/2_task_networks.ipynb #4052f847
+def _in_float32(module: nn.Module, inputs: Any, output: Any) -> Any:
+    """A forward hook, for a tensor or any nest of them."""
+    if isinstance(output, Tensor):
+        return output.float()
+    if isinstance(output, dict):
+        return {name: _in_float32(module, inputs, part) for name, part in output.items()}
+    return type(output)(_in_float32(module, inputs, part) for part in output)
+
+
 class Detector(nn.Module):
     def __init__(self, network: Network, classes: int, size: int, width: int) -> None:
         super().__init__()
@@ -92,6 +101,8 @@ class Detector(nn.Module):
             box_score_thresh=0.01,
             **regions,
         )
+        for part in (self.rcnn.backbone, self.rcnn.rpn.head, self.rcnn.roi_heads.box_predictor):
+            part.register_forward_hook(_in_float32)
 
     def forward(self, images: list[Tensor], targets: list[dict[str, Tensor]] | None = None) -> Any:
         return sum(self.rcnn(images, targets).values()) if self.training else self.rcnn(images)

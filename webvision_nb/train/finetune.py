@@ -4,7 +4,7 @@
 __all__ = ['EXPONENTS', 'fit_exponent', 'further_epochs', 'continue_training', 'larger_size', 'finetune_model',
            'refit_classifier']
 
-# %% ../../nbs/04_finetune.ipynb #d1fd16cb
+# %% ../../nbs/04_finetune.ipynb #f269e7ed
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +16,7 @@ import torch
 
 from ..core.crawl import Crawl
 from ..core.device import autocast, pick_device
+from ..core.distributed import from_leader
 from ..core.inference import check_members, features, likeliest
 from ..core.linear import fit_last_layer, fit_temperature, label_losses
 from ..core.loader import view_batches
@@ -120,7 +121,7 @@ def finetune_model(crawl: Crawl, parent: Model | str | Path, *, denoise: str = "
     name = f"{start.name}-gem-soft" if denoise == "soft" else f"{start.name}-gem"
     return continue_training(crawl, start, training_set, name, chosen, size=size, mixup=0.0)
 
-# %% ../../nbs/04_finetune.ipynb #3fdc8fd6
+# %% ../../nbs/04_finetune.ipynb #aaf4a4ec
 def refit_classifier(
     crawl: Crawl,
     parent: Model | str | Path,
@@ -153,16 +154,9 @@ def refit_classifier(
         device, began = pick_device(chosen.device), time.perf_counter()
         network, stored = start.network(torch.device("cpu")), features(crawl, start, training_set.rows, device)
         targets = TopK(training_set.targets.labels[:, None], training_set.row_weights()[:, None])
-        layer = fit_last_layer(
-            stored,
-            targets,
-            len(crawl.classes),
-            decay=1 / len(stored),
-            start=start.last_layer(),
-            loss=loss,
-            device=device,
-        )
+        settings: dict[str, Any] = {"decay": 1 / len(stored), "start": start.last_layer(), "loss": loss}
+        layer = from_leader(lambda: fit_last_layer(stored, targets, len(crawl.classes), device=device, **settings))
         return with_last_layer(crawl, network, layer, features(crawl, start, curve_rows(crawl), device), began)
 
     name, about = f"{start.name}-{training_set.title}-{loss}", _inherited(start, 3) | {"loss": loss}
-    return keep_model(crawl, name, training_set, about, refit_classifier, train, chosen)
+    return keep_model(crawl, name, training_set, about, refit_classifier, train, chosen, together=True)

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Trained', 'keep_model', 'curve_rows', 'with_last_layer']
 
-# %% ../../nbs/03_train/2_saving.ipynb #a7144850
+# %% ../../nbs/03_train/2_saving.ipynb #b5c969cc
 import math
 import time
 from collections.abc import Callable
@@ -17,6 +17,7 @@ import torch
 from ..core.cache import Rows
 from ..core.crawl import Crawl
 from ..core.device import pick_device
+from ..core.distributed import from_leader
 from ..core.inference import measure
 from ..core.linear import Layer
 from ..core.metrics import accuracy, label_ranks
@@ -28,7 +29,7 @@ from ..core.store import Array, write_json
 from ..core.tables import write_csv
 from .training_set import TrainingSet
 
-# %% ../../nbs/03_train/2_saving.ipynb #5ecc3ae8
+# %% ../../nbs/03_train/2_saving.ipynb #25e77bf6
 @dataclass(frozen=True)
 class Trained:
     network: Network
@@ -46,26 +47,35 @@ def keep_model(
     method: Any,
     train: Callable[[Path, dict[str, Any]], Trained],
     options: Options,
+    together: bool = False,
 ) -> Model:
-    """The model that `train(folder, config)` makes. `about` and `method` hold all that it depends on."""
+    """The model that `train(folder, config)` makes. `about` and `method` hold all that it depends on.
+
+    With `together`, every rank calls `train`, and the leader's network is the one that is kept and measured.
+    """
     name, device = options.name or result_name(name, options.seed), pick_device(options.device)
     config = about | {"crawl": crawl.key, "training_rows": len(training_set.rows)}
     notes: dict[str, Any] = {"device": str(device), "manifest": crawl.folder.name, "chosen_by": training_set.about}
 
-    def build(folder: Path) -> None:
-        print(f"Training {name} on {len(training_set.rows):,} rows, preset {about['preset']}.")
-        trained, targets = train(folder, config), training_set.targets
-        notes["training_seconds"] = trained.seconds
-        save_model(
-            folder, trained.network, crawl.classes, config, crawl.run.folder / "encoders" if trained.frozen else None
-        )
+    def save(folder: Path, trained: Trained) -> Path:
+        encoders, targets = crawl.run.folder / "encoders" if trained.frozen else None, training_set.targets
+        save_model(folder, trained.network, crawl.classes, config, encoders)
         rows = pd.DataFrame({"row": training_set.rows, "class": targets.labels, "weight": targets.weights})
         rows.fillna({"weight": 1.0}).to_parquet(folder / "lesson.parquet")
         write_csv(pd.DataFrame(trained.history), folder / "history.csv")
-        write_json(folder / "metrics.json", trained.metrics or measure(crawl, Model(folder), device))
+        return folder
+
+    def build(folder: Path) -> None:
+        print(f"Training {name} on {len(training_set.rows):,} rows, preset {about['preset']}.")
+        trained = train(folder, config)
+        notes["training_seconds"] = trained.seconds
+        saved = from_leader(lambda: save(folder, trained))
+        write_json(folder / "metrics.json", trained.metrics or measure(crawl, Model(saved), device))
 
     settings = config | {"training_set": training_set.key}
-    folder = crawl.run.output("model", settings, [keep_model, method], build, notes=notes, force=options.force)
+    folder = crawl.run.output(
+        "model", settings, [keep_model, method], build, notes=notes, force=options.force, together=together
+    )
     if options.publish:
         publish_result(crawl.run, folder, "models", name)
     return Model(folder, name)

@@ -4,12 +4,12 @@
 __all__ = ['Setup', 'choose_architecture', 'choose_schedule', 'train_and_save', 'image_setup', 'loss_name', 'train_on',
            'train_model', 'results_table', 'check_wanted', 'latest_or_new', 'gains_table']
 
-# %% ../../nbs/03_train.ipynb #cc376553
+# %% ../../nbs/03_train.ipynb #6f8b879f
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import pandas as pd
 import torch
@@ -17,7 +17,6 @@ import torch
 from ..core.augment import Augmentation, TrainingImages
 from ..core.crawl import Crawl
 from ..core.device import pick_device
-from ..core.distributed import process_group, spread
 from ..core.inference import predictions
 from ..core.loader import view_batches
 from ..core.loop import Loss, Schedule, fit
@@ -64,7 +63,7 @@ def choose_schedule(architecture: Architecture, pretrained: bool, count: int, op
     rate = options.learning_rate or preset.rate_per_256 * batch_size / 256
     return Schedule(epochs, batch_size, rate, weight_decay=preset.weight_decay, mixup=preset.mixup, **common)
 
-# %% ../../nbs/03_train.ipynb #480c8ec4
+# %% ../../nbs/03_train.ipynb #4fea04a9
 # The network, its training inputs, and its logits for the curve's rows.
 Setup = tuple[Network, TrainingImages, Callable[[], Array]]
 
@@ -84,9 +83,9 @@ def train_and_save(
     """Train a model unless it exists. `about` holds every setting that `setup` depends on."""
     device = pick_device(options.device)
 
-    def learn(folder: Path, config: dict[str, Any]) -> Trained | None:
+    def learn(folder: Path, config: dict[str, Any]) -> Trained:
         torch.manual_seed(schedule.seed)
-        network, inputs, logits = setup(pick_device(device))
+        network, inputs, logits = setup(device)
         labels, checkpoint = crawl.labels[curve_rows(crawl)], folder / "checkpoint.pt"
 
         def after_epoch(epoch: int) -> dict[str, Any]:
@@ -99,16 +98,16 @@ def train_and_save(
         history, seconds = fit(
             network, inputs, targets, sampler, schedule, device, checkpoint, after_epoch, frozen, loss=loss
         )
-        return None if process_group().rank else Trained(network, history, seconds)
+        return Trained(network, history, seconds)
 
     def train(folder: Path, config: dict[str, Any]) -> Trained:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):  # the caller's random state stays
-            return cast(Trained, spread(lambda: learn(folder, config), folder.parent, device, connected=True)[0])
+            return learn(folder, config)
 
     about = about | {"schedule": asdict(schedule), "snapshots": list(snapshots), "teacher": teacher and teacher.key}
     if loss:
         about["own_loss"] = own_method(loss)
-    return keep_model(crawl, name, training_set, about, [train_and_save, setup], train, options)
+    return keep_model(crawl, name, training_set, about, [train_and_save, setup], train, options, together=True)
 
 
 def image_setup(crawl: Crawl, network: Network, rows: Array, device: torch.device, **changes: Any) -> Setup:
@@ -119,7 +118,7 @@ def image_setup(crawl: Crawl, network: Network, rows: Array, device: torch.devic
         architecture.image_size, preset.min_area, preset.jitter, preset.jitter / 4, architecture.mean, architecture.std
     )
     sizes = crawl.manifest[["width", "height"]].to_numpy()[rows]
-    crops = [batch.clone() for batch in view_batches(crawl.sources(curve_rows(crawl)), view_of(architecture), device)]
+    crops = list(view_batches(crawl.sources(curve_rows(crawl)), view_of(architecture), device))
 
     @torch.inference_mode()
     def logits() -> Array:
@@ -127,9 +126,9 @@ def image_setup(crawl: Crawl, network: Network, rows: Array, device: torch.devic
 
     return network, TrainingImages(crawl.sources(rows), sizes, replace(augmentation, **changes), device), logits
 
-# %% ../../nbs/03_train.ipynb #54aa02e8
+# %% ../../nbs/03_train.ipynb #8d94f8dc
 def loss_name(loss: str | Loss) -> str:
-    return choose(loss, ("ce", "bce"), "loss") if isinstance(loss, str) else own_method(loss)["name"]
+    return own_method(loss)["name"] if callable(loss) else choose(loss, ("ce", "bce"), "loss")
 
 
 def train_on(
