@@ -172,7 +172,7 @@ wv.train_model(wv.load_crawl({str(tiny_data)!r}, "run"), **{settings})""")
 
 def test_the_command_runs_under_torchrun(tiny_data, tmp_path):
     options = ["--run-dir", "run", "--preset", "demo", "--epochs", "3", "--batch-size", "32", "--signals", "probe,rank"]
-    command = [*TORCHRUN, "-m", "webvision_nb", "run", tiny_data, *options]
+    command = [*TORCHRUN, "-m", "webvision_nb", "--", "run", tiny_data, *options]
     done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
     assert done.returncode == 0 and done.stdout.count("Done in") == 1, done.stderr[-3000:]
     assert json.loads((tmp_path / "run/models/recipe/metrics.json").read_text())["top1"] > 0.25
@@ -185,7 +185,7 @@ def test_a_stage_starts_its_ranks_and_then_only_draws(tiny_data, tmp_path):
     settings = {"data": str(tiny_data), "run_dir": "run", "model": "resnet", "epochs": 1, "preset": "demo"}
     done = execute(NBS / "03_train.ipynb", tmp_path, devices=2, force=True, **settings)
     assert "Training resnet" not in printed(done) and "image/png" in str(done.cells[-1].outputs)
-    assert len(list(tmp_path.glob("run/outputs/*model-*"))) == 1
+    assert len(list(tmp_path.glob("run/outputs/*/model.safetensors"))) == 1
     assert len(list(tmp_path.glob("run/cache/predictions-*/*.keys.npy"))) == 4  # validation and test, from each rank
 
 

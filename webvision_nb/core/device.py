@@ -4,11 +4,12 @@
 __all__ = ['pick_device', 'cores', 'one_thread', 'send', 'start_sending', 'precision', 'autocast', 'can_compile', 'memory_advice',
            'download_advice']
 
-# %% ../../nbs/core/device.ipynb #053b44d0
+# %% ../../nbs/core/device.ipynb #8b528a71
 import functools
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -107,7 +108,7 @@ def can_compile(device: torch.device) -> bool:
 def _cause(error: Exception) -> str:
     return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:200]}"
 
-# %% ../../nbs/core/device.ipynb #7aaabd0e
+# %% ../../nbs/core/device.ipynb #3cc78df3
 @contextmanager
 def memory_advice(advice: str) -> Iterator[None]:
     try:
@@ -122,6 +123,6 @@ def download_advice(name: str, otherwise: str) -> Iterator[None]:
         yield
     except Exception as error:  # the hub client, its HTTP library and the model libraries share no error type
         raise UserError(
-            f"Could not load or download {name!r} ({_cause(error)}). Check the name and the connection to huggingface.co, "
-            f"or copy a Hugging Face cache that holds it to this machine (HF_HOME), or {otherwise}."
+            f"Could not load or download {name!r} ({_cause(error)}). Check the name and the connection to "
+            f"huggingface.co, or copy a Hugging Face cache that holds it to this machine (HF_HOME), or {otherwise}."
         ) from error

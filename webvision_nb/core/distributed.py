@@ -91,10 +91,10 @@ def _join() -> None:
     _GROUP.world, _GROUP.threads = dist.get_world_size(), torch.get_num_threads()
     _take_place(dist.get_rank(), _GROUP.world, neighbours)
 
-# %% ../../nbs/core/distributed.ipynb #cbcc49fe
+# %% ../../nbs/core/distributed.ipynb #169ab581
 @contextmanager
 def blame_the_first_failure() -> Iterator[None]:
-    """When a rank dies, the others lose their connection. They wait to be stopped, so that its error is the one shown."""
+    """A rank that loses its connection to a dead one waits to be stopped, so that the cause is the error shown."""
     try:
         yield
     except RuntimeError as error:
@@ -159,7 +159,7 @@ def in_shares(work: Callable[[Any], T], rows: Any) -> list[T]:
         result = work(rows[start:stop])
     return gather(result, f"sharing {len(rows)} rows")
 
-# %% ../../nbs/core/distributed.ipynb #9646c159
+# %% ../../nbs/core/distributed.ipynb #796d222d
 class RankFailed(UserError):
     """The first failure of a job. `status` is the leader's, if it was the leader that ended with one."""
 
@@ -216,7 +216,9 @@ def launch(count: int, arguments: Sequence[str], leader_prints: bool = True) -> 
         try:
             elastic_launch(config, sys.executable)(*arguments)
         except ChildFailedError as error:
-            raise RankFailed(*error.get_first_failure(), Path(logs)) from None
+            # The launcher counts those that it stopped itself, and its times are in whole seconds.
+            causes = [(rank, one) for rank, one in error.failures.items() if one.exitcode != -signal.SIGTERM]
+            raise RankFailed(*(causes[0] if causes else error.get_first_failure()), Path(logs)) from None
         except SignalException:
             raise KeyboardInterrupt from None
 

@@ -4,7 +4,7 @@
 __all__ = ['MAX_PIXELS', 'MAX_BYTES', 'FORMATS', 'SUFFIXES', 'HEIF_BRANDS', 'PROBLEMS', 'UNDECODED', 'Source', 'storable',
            'on_disk', 'ImageError', 'read_bytes', 'identify', 'is_picture', 'to_rgb', 'decode', 'open_image']
 
-# %% ../../nbs/core/images.ipynb #9ea3d52d
+# %% ../../nbs/core/images.ipynb #085ce053
 import io
 import math
 import os
@@ -13,7 +13,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
