@@ -113,3 +113,21 @@ def test_pillows_warnings_are_held_back_in_the_workers(files, monkeypatch):
     monkeypatch.setattr("PIL.Image.MAX_IMAGE_PIXELS", 4000)  # it warns up to twice this
     with warnings.catch_warnings(action="error"):
         assert sum(map(len, view_batches(files[0] * 20, View(32), CPU))) == 240
+
+
+def test_workers_that_take_turns_rest_while_the_reader_works():
+    done = []
+    for item in in_threads(lambda n: done.append(n) or n, range(12), workers=2, ahead=4, take_turns=True):
+        assert len(done) == min(12, item // 5 * 5 + 5)
+
+
+def test_workers_have_one_torch_thread_and_the_caller_keeps_its_own():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        seen = {
+            (inner, torch.get_num_threads()) for inner in in_threads(lambda _: torch.get_num_threads(), range(9), 2, 2)
+        }
+    finally:
+        torch.set_num_threads(before)
+    assert seen == {(1, 3)}

@@ -4,15 +4,16 @@
 __all__ = ['Work', 'STEPS', 'read_lists', 'partial_lists', 'rank_weights', 'confusion_cleaning', 'first_batch', 'nine_models',
            'whole_filter', 'cleanlab', 'neighbours', 'near_copies', 'scale_suite']
 
-# %% ../../nbs/12_benchmarks/5_scale.ipynb #d3cd2123
+# %% ../../nbs/12_benchmarks/5_scale.ipynb #98f33cf2
 import multiprocessing
+import os
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +22,12 @@ import pandas as pd
 import torch
 from PIL import Image
 from scipy.special import log_softmax
+from sklearn.preprocessing import normalize
 
 from .quality import cleanlab_verdict
 from ..core.arrays import blocks, percentile
 from ..core.augment import Augmentation, TrainingImages
-from ..core.cache import Rows, fill
+from ..core.cache import Batches, Rows, fill
 from ..core.crawl import Crawl
 from ..core.metrics import read_out
 from ..core.params import choose, require
@@ -39,6 +41,7 @@ from ..filter.confusion import confusion_verdict
 from ..filter.filter import partial_list
 from ..filter.pixels import centred, nearest, unit_rows
 from ..filter.rank import rank_signal
+from ..filter.text import Embeddings, captions, embedding_match, other_classes, tfidf_match
 from ..filter.verdicts import FEATURE_SIGNALS, Evidence, weigh
 from ..train.training_set import choose_training_set
 
@@ -109,41 +112,66 @@ def first_batch(folder: Path, rows: int) -> Work:
 
     return work
 
-# %% ../../nbs/12_benchmarks/5_scale.ipynb #062610b9
-@dataclass(frozen=True)
-class _Repeated:
-    block: Array
-    count: int
+# %% ../../nbs/12_benchmarks/5_scale.ipynb #bca00842
+def _on_disk(folder: Path, count: int, width: int, make: Callable[[Array], Array]) -> Rows:
+    """A cache whose rows are `make(positions)`, and which the system no longer holds in memory."""
 
-    def __len__(self) -> int:
-        return self.count
+    def compute(positions: Array, _: list[int]) -> Batches:
+        return ((positions[part], [make(positions[part])]) for part in blocks(len(positions), width))
 
-    def __getitem__(self, rows: slice) -> Array:
-        return self.block[np.arange(*rows.indices(self.count)) % len(self.block)]
+    [stored] = fill([folder], np.arange(count), compute, "Generating")
+    for shard in stored.shards:
+        with shard.open("rb") as file:
+            if sys.platform == "linux":
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return stored
 
 
-def nine_models(_: Path, rows: int) -> Work:
-    rng, count, classes = np.random.default_rng(0), max(100, round(rows * 294_099 / 16e6)), _labels(rows).max() + 1
+def nine_models(folder: Path, rows: int) -> Work:
+    rng, count, classes = np.random.default_rng(0), max(100, round(rows * 29_410 / 16e6)), _labels(rows).max() + 1
+    choices = log_softmax(rng.standard_normal((1000, classes), np.float32), axis=1)
     members = [
-        _Repeated(log_softmax(rng.standard_normal((1000, classes), np.float32), axis=1), count) for _ in range(9)
+        _on_disk(folder / str(number), count, classes, lambda some: choices[rng.integers(1000, size=len(some))])
+        for number in range(9)
     ]
     labels = rng.integers(classes, size=count)
-    return lambda: read_out(Fused(members, *fit_fusion("weighted", members, labels)), labels)
 
-# %% ../../nbs/12_benchmarks/5_scale.ipynb #e82691ce
+    def work() -> dict[str, float]:
+        read_out(Fused(members, *fit_fusion("weighted", members, labels)), labels)
+        return {"validation_rows": count}
+
+    return work
+
+# %% ../../nbs/12_benchmarks/5_scale.ipynb #8c808b04
 def _features(folder: Path, rows: int) -> tuple[Rows, Array, Array]:
     truth, rng = _labels(rows), np.random.default_rng(1)
     classes = truth.max() + 1
     centres = rng.normal(size=(classes, 1, 32)) + 0.5 * rng.normal(size=(classes, 4, 32))
     mix = rng.normal(size=(32, 384))
 
-    def compute(positions: Array, _: list[int]) -> Any:
-        for some in (positions[part] for part in blocks(len(positions), 384)):
-            points = (centres[truth[some], some % 4] + 0.7 * rng.normal(size=(len(some), 32))) @ mix
-            yield some, [(points + rng.standard_normal(points.shape, np.float32)).astype(np.float32)]
+    def make(some: Array) -> Array:
+        points = (centres[truth[some], some % 4] + 0.7 * rng.normal(size=(len(some), 32))) @ mix
+        return (points + rng.standard_normal(points.shape, np.float32)).astype(np.float32)
 
     labels = np.where(rng.random(rows) < 0.2, rng.permutation(truth), truth)
-    return fill([folder / "features"], np.arange(rows), compute, "Generating")[0], labels, labels != truth
+    return _on_disk(folder / "features", rows, 384, make), labels, truth
+
+
+def _captions(folder: Path, truth: Array) -> tuple[pd.DataFrame, pd.DataFrame, Embeddings, Array]:
+    """The rows' text and the classes' glosses, and the embeddings of both."""
+    rng, classes = np.random.default_rng(2), truth.max() + 1
+    topics = np.where(rng.random(len(truth)) < 0.5, truth, rng.permutation(truth))
+    words = pd.Series([f"{number:05x}" for number in range(50_000)], dtype="string[pyarrow]").array
+    first, *others = (pd.Series(words.take(rng.integers(len(words), size=len(truth)))) for _ in range(9))
+    table = pd.DataFrame({"title": pd.Series(words.take(topics)) + " " + first, "tags": ""})
+    table["description"] = reduce(lambda text, word: text + " " + word, others)
+    meanings = normalize(rng.standard_normal((classes, 384), np.float32))
+
+    def make(some: Array) -> Array:
+        return normalize(meanings[topics[some]] + rng.standard_normal((len(some), 384), np.float32) / 8)
+
+    vectors = Embeddings(_on_disk(folder / "text", len(truth), 384, make), np.arange(len(truth)))
+    return table, pd.DataFrame({"name": words[:classes], "gloss": words[:classes]}), vectors, meanings
 
 
 def _f1(keep: Array, wrong: Array) -> dict[str, float]:
@@ -151,18 +179,24 @@ def _f1(keep: Array, wrong: Array) -> dict[str, float]:
 
 
 def whole_filter(folder: Path, rows: int) -> Work:
-    stored, labels, wrong = _features(folder, rows)
-    names, ranks = list(map(str, range(labels.max() + 1))), {"rank": np.random.default_rng(0).random(rows)}
-    order = np.random.default_rng(1).permutation(rows)
-    found = Evidence(
-        labels, names, np.arange(rows), order, FEATURE_SIGNALS, ranks, features={"": stored}, scratch=folder
-    )
-    return lambda: _f1(weigh(found)["keep"].to_numpy(), wrong)
+    stored, labels, truth = _features(folder, rows)
+    table, glosses, vectors, meanings = _captions(folder, truth)
+    order, ranks = np.random.default_rng(1).permutation(rows), np.random.default_rng(0).random(rows)
+    wanted, names = ["text", "tfidf", "rank", *FEATURE_SIGNALS], glosses["name"].tolist()
+
+    def work() -> dict[str, float]:
+        found = Evidence(labels, names, np.arange(rows), order, wanted, {"rank": ranks}, features={"": stored})
+        found.text_vectors, found.scratch, others = vectors, folder, other_classes(labels, len(names), order)
+        found.columns["text"], found.mismatches["text"] = embedding_match(vectors, meanings, labels, others)
+        found.columns["tfidf"], found.mismatches["tfidf"] = tfidf_match(captions(table), glosses, labels, others)
+        return _f1(weigh(found)["keep"].to_numpy(), labels != truth)
+
+    return work
 
 
 def cleanlab(folder: Path, rows: int) -> Work:
-    stored, labels, wrong = _features(folder, rows)
-    return lambda: _f1(cleanlab_verdict(stored[:], labels, 3)[1], wrong)
+    stored, labels, truth = _features(folder, rows)
+    return lambda: _f1(cleanlab_verdict(stored[:], labels, 3)[1], labels != truth)
 
 
 def neighbours(folder: Path, rows: int) -> Work:

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['SETUPS', 'timm_training', 'time_training', 'time_to_accuracy']
 
-# %% ../../nbs/12_benchmarks/2_training_speed.ipynb #fec806c0
+# %% ../../nbs/12_benchmarks/2_training_speed.ipynb #7cdf7b2e
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
@@ -17,14 +17,15 @@ from timm.data import create_loader
 from timm.loss import LabelSmoothingCrossEntropy
 from timm.optim import create_optimizer_v2
 from timm.scheduler import CosineLRScheduler
+from timm.utils import ModelEmaV3
 from torch import Tensor
 
 from .speed import Files, Row, speed_row
 from ..core.augment import Augmentation, Step, TrainingImages
 from ..core.crawl import Crawl
-from ..core.device import autocast, cores
+from ..core.device import autocast, can_compile, cores
 from ..core.inference import predictions
-from ..core.loop import Schedule, fit
+from ..core.loop import RECIPE_AVERAGE, Schedule, average_decay, fit
 from ..core.metrics import paired_gain
 from ..core.networks import Architecture, Network
 from ..core.presets import Options
@@ -34,7 +35,7 @@ from ..train.finetune import continue_training
 from ..train.train import train_model
 from ..train.training_set import choose_training_set
 
-# %% ../../nbs/12_benchmarks/2_training_speed.ipynb #6755598e
+# %% ../../nbs/12_benchmarks/2_training_speed.ipynb #f2d50fe0
 def _now(device: torch.device) -> float:
     if device.type == "cuda":
         torch.cuda.synchronize()
@@ -51,6 +52,8 @@ def timm_training(
     optimiser = create_optimizer_v2(network, "sgd", schedule.learning_rate, weight_decay=2e-5)
     rates = CosineLRScheduler(optimiser, schedule.epochs, warmup_t=min(5, schedule.epochs // 2), warmup_lr_init=1e-5)
     forward, loss = torch.compile(network) if compiled else network, LabelSmoothingCrossEntropy(0.1)
+    steps = len(loader) * schedule.epochs
+    average = ModelEmaV3(network, average_decay(schedule, steps)) if schedule.average else None
     for epoch in progress(range(schedule.epochs), "timm"):
         for images, labels in loader:
             with autocast(device, on_cpu=True):
@@ -58,11 +61,13 @@ def timm_training(
             found.backward()
             optimiser.step()
             optimiser.zero_grad()
+            if average:
+                average.update(network)
         rates.step(epoch + 1)
         times.append(_now(device))
     return times
 
-# %% ../../nbs/12_benchmarks/2_training_speed.ipynb #ba3ef4cb
+# %% ../../nbs/12_benchmarks/2_training_speed.ipynb #309096ad
 SETUPS = {
     "ResNet-50-D": (Architecture("resnet50d", "paper", 224), 128),
     "network A": (Architecture("seresnext", "paper", 224), 64),
@@ -71,7 +76,13 @@ SETUPS = {
 
 
 def _our_training(
-    crawl: Crawl, rows: Array, network: Network, schedule: Schedule, device: torch.device, ready: bool
+    crawl: Crawl,
+    rows: Array,
+    network: Network,
+    schedule: Schedule,
+    device: torch.device,
+    compiled: bool = False,
+    ready: bool = False,
 ) -> list[float]:
     size, times = network.architecture.image_size, [_now(device)]
     sizes = crawl.manifest[["width", "height"]].to_numpy()[rows]
@@ -89,7 +100,7 @@ def _our_training(
 
     with tempfile.TemporaryDirectory() as scratch:
         training_set = Targets(crawl.labels[rows], len(crawl.classes)), Sampler(len(rows))
-        checkpoint, compiled = Path(scratch, "checkpoint.pt"), device.type == "cuda"
+        checkpoint = Path(scratch, "checkpoint.pt")
         fit(
             network, repeated if ready else images, *training_set, schedule, device, checkpoint, note, compiled=compiled
         )
@@ -100,23 +111,23 @@ def time_training(crawl: Crawl, setup: str, device: torch.device, images: int) -
     architecture, batch_size = SETUPS[setup]
     batch_size = min(batch_size, max(2, images // 2)) if device.type == "cuda" or architecture.image_size == 32 else 16
     rows = np.resize(crawl.rows("train"), max(2, images // batch_size) * batch_size)
-    schedule = Schedule(3, batch_size, 0.01, mixup=0)
+    schedule = Schedule(3, batch_size, 0.01, mixup=0, average=RECIPE_AVERAGE)
 
-    def measure(train: Any, flag: bool) -> tuple[float, float]:
+    def measure(train: Any, **flags: bool) -> tuple[float, float]:
         """The seconds of an epoch, and of starting up."""
         start, first, _, last = train(
-            crawl, rows, Network(architecture, len(crawl.classes)).place(device), schedule, device, flag
+            crawl, rows, Network(architecture, len(crawl.classes)).place(device), schedule, device, **flags
         )
         return (last - first) / 2, first - start - (last - first) / 2
 
-    ours, peers = measure(_our_training, False), {"timm": measure(timm_training, False)}
-    if device.type == "cuda":
-        peers["timm, compiled"] = measure(timm_training, True)
-    peers["our step alone"] = measure(_our_training, True)
+    plain = measure(_our_training)
+    pairs = {"timm": (plain, measure(timm_training)), "our step alone": (plain, measure(_our_training, ready=True))}
+    if device.type == "cuda" and can_compile(device):
+        pairs["timm, both compiled"] = measure(_our_training, compiled=True), measure(timm_training, compiled=True)
     return [
-        speed_row(f"training, {setup}", peer, len(rows), ours[0], seconds)
-        | {"ours_startup": ours[1], "peer_startup": startup}
-        for peer, (seconds, startup) in peers.items()
+        speed_row(f"training, {setup}", peer, len(rows), ours[0], theirs[0])
+        | {"ours_startup": ours[1], "peer_startup": theirs[1]}
+        for peer, (ours, theirs) in pairs.items()
     ]
 
 # %% ../../nbs/12_benchmarks/2_training_speed.ipynb #c563e2e4

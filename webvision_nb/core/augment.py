@@ -41,7 +41,7 @@ def random_boxes(aspects: Array, min_area: float, rng: np.random.Generator) -> A
     sides = np.where(found, tries[np.arange(count), fits.argmax(axis=1)], largest)
     return np.hstack([(1 - sides) * np.where(found, rng.random((count, 2)), 0.5), sides])
 
-# %% ../../nbs/core/augment.ipynb #709eb9a3
+# %% ../../nbs/core/augment.ipynb #334e0492
 def recolour(pixels: Tensor, factors: Array, light: Array, mean: Sequence[float], std: Sequence[float]) -> Tensor:
     """Bytes (N × H × W × 3) to a normalised channels-last batch (N × 3 × H × W).
 

@@ -3,11 +3,12 @@
 # %% auto #0
 __all__ = ['T', 'Job', 'resize', 'cut_box', 'View', 'cut_view', 'worker_count', 'in_threads', 'deliver', 'view_batches']
 
-# %% ../../nbs/core/loader.ipynb #f66c3587
+# %% ../../nbs/core/loader.ipynb #79295a72
 import math
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -17,7 +18,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from .device import cores, start_sending
+from .device import cores, one_thread, start_sending
 from .images import ImageError, Source, open_image
 from .params import UserError
 
@@ -87,7 +88,7 @@ def cut_view(source: Source, view: View) -> Tensor:
         crops += [pixels[:, y : y + size, x : x + size] for x, y in [(round(right / 2), round(bottom / 2)), *corners]]
     return torch.cat(crops)
 
-# %% ../../nbs/core/loader.ipynb #b7d03510
+# %% ../../nbs/core/loader.ipynb #865e37e5
 T = TypeVar("T")
 
 
@@ -96,23 +97,46 @@ def worker_count() -> int:
     return min(cores(), 16)
 
 
-def in_threads(work: Callable[[Any], T], items: Iterable[Any], workers: int, ahead: int) -> Iterator[T]:
-    """`work(item)` for each item, in order. At most `ahead` results wait for the reader."""
+def _start_pool(workers: int) -> ThreadPoolExecutor:
+    """A thread keeps the number of torch threads that it first sees. Ours see 1, or each would start a team."""
+    pool, everyone = ThreadPoolExecutor(workers, "webvision"), threading.Barrier(workers)
+
+    def settle(_: int) -> None:
+        torch.get_num_threads()
+        everyone.wait(60)
+
+    with one_thread():
+        list(pool.map(settle, range(workers)))
+    return pool
+
+
+def in_threads(
+    work: Callable[[Any], T], items: Iterable[Any], workers: int, ahead: int, take_turns: bool = False
+) -> Iterator[T]:
+    """`work(item)` for each item, in order, and about `ahead` items in front of the reader.
+
+    With `take_turns` the workers do that many, and then rest until the reader has used them all.
+    """
     if not workers:
         yield from map(work, items)
         return
-    pool, pending = ThreadPoolExecutor(workers, "webvision"), deque[Future[T]]()
+    pool, pending = _start_pool(workers), deque[Future[T]]()
     try:
         for item in items:
             pending.append(pool.submit(work, item))
             if len(pending) > ahead:
-                yield pending.popleft().result()
+                if take_turns:
+                    wait(pending)
+                for _ in range(len(pending) if take_turns else 1):
+                    yield pending.popleft().result()
+        if take_turns:
+            wait(pending)
         while pending:
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
 
-# %% ../../nbs/core/loader.ipynb #079413d2
+# %% ../../nbs/core/loader.ipynb #1f56214b
 Job = tuple[Source, Callable[[Source], Tensor]]
 
 
@@ -126,7 +150,7 @@ class _Piece:
     last: bool
 
     def cut(self) -> tuple["_Piece", dict[int, str]]:
-        pixels, failures = self.batch.numpy(), {}  # torch would start threads of its own for each copy
+        pixels, failures = self.batch.numpy(), {}
         for position in self.positions:
             source, cut = self.jobs[position]
             try:
@@ -144,9 +168,11 @@ def _pieces(batches: Iterable[Sequence[Job]], shape: Sequence[int], parts: int, 
             yield _Piece(jobs, batch, range(len(jobs))[start : start + step], start + step >= len(jobs))
 
 
-def _cut_batches(pieces: Iterable[_Piece], workers: int, failed: dict[int, str] | None) -> Iterator[Tensor]:
-    done = 0
-    for piece, failures in in_threads(_Piece.cut, pieces, workers, ahead=2 * workers):
+def _cut_batches(
+    pieces: Iterable[_Piece], workers: int, failed: dict[int, str] | None, take_turns: bool
+) -> Iterator[Tensor]:
+    done, batches_ahead = 0, 16 if take_turns else 2
+    for piece, failures in in_threads(_Piece.cut, pieces, workers, batches_ahead * workers, take_turns):
         for position, reason in failures.items():
             if failed is None:
                 raise UserError(f"Cannot use {_named(piece.jobs[position][0])}: {reason}.")
@@ -181,6 +207,7 @@ def deliver(
     device: torch.device,
     workers: int,
     failed: dict[int, str] | None = None,
+    take_turns: bool = False,
 ) -> Iterator[Tensor]:
     """Bytes of images × crops × height × width × 3. `shape` is the crops per image, their height and width.
 
@@ -188,7 +215,7 @@ def deliver(
     and its pixels are black.
     """
     on_gpu = device.type == "cuda"
-    cut = _cut_batches(_pieces(batches, shape, max(1, workers), on_gpu), workers, failed)
+    cut = _cut_batches(_pieces(batches, shape, max(1, workers), on_gpu), workers, failed, take_turns)
     return _sent_ahead(cut, device) if on_gpu else cut
 
 
@@ -202,4 +229,5 @@ def view_batches(
     step = max(1, min(math.ceil(budget / (view.size**2 * crops)), 512, len(sources)))
     cut = partial(cut_view, view=view)
     batches = ([(source, cut) for source in sources[i : i + step]] for i in range(0, len(sources), step))
-    return deliver(batches, (view.cuts, view.height, view.size), device, worker_count(), failed)
+    shape, workers = (view.cuts, view.height, view.size), min(worker_count(), len(sources) // 2)
+    return deliver(batches, shape, device, workers, failed, take_turns=device.type == "cpu")

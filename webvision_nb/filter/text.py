@@ -5,7 +5,7 @@ __all__ = ['TEXT_ENCODER', 'MAX_TOKENS', 'WITHOUT_TEXT', 'FIELD_WEIGHTS', 'plain
            'encode_as_published', 'embed', 'other_classes', 'Embeddings', 'embed_captions', 'embedding_match',
            'tfidf_match']
 
-# %% ../../nbs/02_filter/02_text.ipynb #4269d9d2
+# %% ../../nbs/02_filter/02_text.ipynb #71cb8bba
 import html
 import re
 from collections.abc import Iterator, Sequence
@@ -21,8 +21,9 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 
 from ..core.arrays import Features, blocks
 from ..core.cache import Batches, Rows, cache_folder, fill, text_keys
-from ..core.device import autocast, download_advice, memory_advice, send
+from ..core.device import autocast, download_advice, memory_advice, precision, send
 from ..core.encoders import hub_file
+from ..core.loader import in_threads
 from ..core.params import UserError
 from ..core.store import Array, Run, quiet
 
@@ -41,33 +42,61 @@ def captions(table: pd.DataFrame) -> pd.DataFrame:
     fields = pd.DataFrame({name: list(map(plain_text, table[name])) for name in ("title", "tags", "description")})
     return fields.assign(all=[". ".join(filter(None, row)) for row in fields.to_numpy()])
 
-# %% ../../nbs/02_filter/02_text.ipynb #14637eb0
+# %% ../../nbs/02_filter/02_text.ipynb #92881bff
 def load_pretrained(name: str, revision: str | None, device: torch.device) -> tuple[Any, Any]:
     """A transformers model and its tokenizer. Code that comes with a model is never run."""
     from transformers import AutoModel, AutoTokenizer
 
     with quiet("transformers"), download_advice(name, WITHOUT_TEXT):
         model = AutoModel.from_pretrained(name, revision=revision, trust_remote_code=False, dtype=torch.float32)
-        return model.to(device).eval(), AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+    if device.type == "cpu" and precision(device) == torch.bfloat16:
+        model.set_attn_implementation("eager")  # on short texts, two matrix products beat the fused kernel
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.to(precision(device))  # or autocast converts the weights again for every batch
+    return model.to(device).eval(), tokenizer
+
+
+def _by_length(lengths: Array, budget: int) -> Iterator[Array]:
+    """Batches of positions, longest first, that each have at most `budget` tokens with their padding."""
+    order = np.argsort(-lengths, kind="stable")
+    while len(order):
+        batch, order = np.split(order, [budget // lengths[order[0]]])
+        yield batch
 
 
 @torch.inference_mode()
+def _mean_states(model: Any, tokens: Sequence[list[int]], padding: int) -> Array:
+    lengths = np.array(list(map(len, tokens)))
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    ids = np.full(mask.shape, padding)
+    ids[mask] = np.concatenate(tokens)
+    present = send(mask, model.device)
+    with memory_advice("Name a smaller text_encoder."), autocast(model.device, on_cpu=True):
+        states = model(input_ids=send(ids, model.device), attention_mask=present).last_hidden_state
+    return F.normalize((states.float() * present[..., None]).sum(1)).cpu().numpy()
+
+
+def _encode_some(model: Any, tokenizer: Any, texts: list[str]) -> tuple[Array, Array]:
+    settings = {"return_attention_mask": False, "return_token_type_ids": False}
+    tokens = tokenizer(texts, truncation=True, max_length=MAX_TOKENS, **settings)["input_ids"]
+    lengths, on_cpu = np.array(list(map(len, tokens))), model.device.type == "cpu"
+
+    def work(batch: Array) -> tuple[Array, Array]:
+        return batch, _mean_states(model, [tokens[i] for i in batch], tokenizer.pad_token_id or 0)
+
+    budget, workers = (1024, torch.get_num_threads()) if on_cpu else (32768, 0)
+    positions, vectors = zip(*in_threads(work, _by_length(lengths, budget), workers, ahead=len(texts)), strict=True)
+    return np.concatenate(positions), np.concatenate(vectors)
+
+
 def encode(model: Any, tokenizer: Any, texts: Sequence[str]) -> Iterator[tuple[Array, Array]]:
     """Batches of positions in `texts`, with their unit-length embeddings."""
-    budget = 32768 if model.device.type == "cuda" else 2048
-    for first in range(0, len(texts), 100_000):
-        tokens = tokenizer(list(texts[first : first + 100_000]), truncation=True, max_length=MAX_TOKENS)["input_ids"]
-        lengths = np.array(list(map(len, tokens)))
-        order = np.argsort(-lengths, kind="stable")
-        while len(order):
-            batch, order = np.split(order, [budget // lengths[order[0]]])
-            mask = np.arange(lengths[batch[0]]) < lengths[batch, None]
-            ids = np.full(mask.shape, tokenizer.pad_token_id or 0)
-            ids[mask] = np.concatenate([tokens[i] for i in batch])
-            present = send(mask, model.device)
-            with memory_advice("Name a smaller text_encoder."), autocast(model.device, on_cpu=True):
-                states = model(input_ids=send(ids, model.device), attention_mask=present).last_hidden_state
-            yield first + batch, F.normalize((states.float() * present[..., None]).sum(1)).cpu().numpy()
+    step = 100_000 if model.device.type == "cuda" else 4096
+    for first in range(0, len(texts), step):
+        positions, vectors = _encode_some(model, tokenizer, list(texts[first : first + step]))
+        yield first + positions, vectors
 
 # %% ../../nbs/02_filter/02_text.ipynb #f3107fd7
 def encode_as_published(
