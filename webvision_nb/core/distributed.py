@@ -159,7 +159,7 @@ def in_shares(work: Callable[[Any], T], rows: Any) -> list[T]:
         result = work(rows[start:stop])
     return gather(result, f"sharing {len(rows)} rows")
 
-# %% ../../nbs/core/distributed.ipynb #796d222d
+# %% ../../nbs/core/distributed.ipynb #4630d7f2
 class RankFailed(UserError):
     """The first failure of a job. `status` is the leader's, if it was the leader that ended with one."""
 
@@ -173,7 +173,7 @@ class RankFailed(UserError):
         elif isinstance(failure.message, dict):  # the exception, as torch's `record` keeps it
             cause = failure.message["message"].removeprefix("UserError: ")
         else:
-            cause = printed.strip()[-3000:].removeprefix("webvision: ") or f"its exit status was {failure.exitcode}."
+            cause = printed.rpartition("webvision: ")[2].strip()[-3000:] or f"its exit status was {failure.exitcode}."
         super().__init__(f"Rank {rank} stopped the job: {cause}")
 
 
@@ -210,7 +210,12 @@ def launch(count: int, arguments: Sequence[str], leader_prints: bool = True) -> 
 
     check_devices(count)
     hidden = {0: Std.NONE if leader_prints else Std.OUT} | dict.fromkeys(range(1, count), Std.ALL)
-    with tempfile.TemporaryDirectory() as logs, _settings_restored(), quiet("torch.distributed", errors_too=True):
+    with (
+        tempfile.TemporaryDirectory() as logs,
+        _settings_restored(),
+        quiet("torch.distributed", errors_too=True),
+        quiet("torch.distributed.elastic.agent.server.api"),
+    ):
         place: dict[str, Any] = {"rdzv_backend": "c10d", "rdzv_endpoint": "127.0.0.1:0", "local_addr": "127.0.0.1"}
         config = LaunchConfig(1, 1, count, DefaultLogsSpecs(logs, hidden), uuid.uuid4().hex, max_restarts=0, **place)
         try:
@@ -224,13 +229,15 @@ def launch(count: int, arguments: Sequence[str], leader_prints: bool = True) -> 
 
 
 def run_again_as_ranks(count: int, arguments: Sequence[str]) -> int:
-    """Launch, and give the exit status. A leader that fails has already said why."""
+    """Launch, and give the exit status. A leader that fails or is interrupted has already said so."""
     try:
         launch(count, arguments)
     except RankFailed as failure:
         if failure.status is None:
             raise
         return failure.status
+    except KeyboardInterrupt:
+        return 130
     return 0
 
 # %% ../../nbs/core/distributed.ipynb #92e2cd65
