@@ -26,7 +26,7 @@ from ..core.runner import run_notebook
 from ..core.store import progress
 from ..data.data import load_crawl
 
-# %% ../../nbs/12_benchmarks/3_reading_speed.ipynb #2c5067a2
+# %% ../../nbs/12_benchmarks/3_reading_speed.ipynb #13a23004
 def _enlarged(files: list[str], folder: Path) -> list[str]:
     grain = Image.effect_noise((4000, 3000), 40).convert("RGB")
     for number, file in enumerate(progress(files, "Making large photos")):
@@ -45,7 +45,7 @@ def time_inference(crawl: Crawl, device: torch.device, images: int, rounds: int)
 
         def ours() -> torch.Tensor:
             batches = view_batches(files, view_of(network.architecture), device)
-            return torch.cat([crop_features(network, pixels)[:, 0] for pixels in batches])
+            return torch.cat([crop_features(network, pixels, quick=True)[:, 0] for pixels in batches])
 
         @torch.inference_mode()
         def theirs() -> torch.Tensor:
@@ -53,7 +53,7 @@ def time_inference(crawl: Crawl, device: torch.device, images: int, rounds: int)
             loader = create_loader(
                 Files(listed, np.arange(len(files))), (3, 224, 224), 128 if device.type == "cuda" else 16, **options
             )
-            with autocast(device):
+            with autocast(device, on_cpu=True):
                 return torch.cat([network(batch.contiguous(memory_format=torch.channels_last)) for batch, _ in loader])
 
         times, found = race([ours, theirs], rounds)
