@@ -140,10 +140,12 @@ def fingerprint(method: Any) -> str:
     """A hash of a function or class of ours, with all of our code and constants that it reaches."""
     return _hash(_describe(method, {}))
 
-# %% ../../nbs/core/method.ipynb #96c17bbf
+# %% ../../nbs/core/method.ipynb #fd03a516
 def _is_users(thing: Any) -> bool:
     """Whether something was written in a cell, or in a file that is not part of an installed library."""
     name = thing.__name__ if inspect.ismodule(thing) else getattr(thing, "__module__", None) or ""
+    if inspect.isfunction(thing):  # a decorator's wrapper claims the module of what it wraps
+        name = thing.__globals__.get("__name__", "")
     file = getattr(sys.modules.get(name), "__file__", None)
     if not file or name.split(".")[0] in ("__main__", "webvision_nb"):
         return name == "__main__"
@@ -181,19 +183,14 @@ def _users_parts(thing: Any) -> list[Any]:
         return [thing.__func__, thing.__self__]
     if inspect.isclass(thing) and _is_users(thing):
         return _members(thing, _is_users)
-    # What a library's factory made has its settings in its closure, and a decorator's wrapper is not the user's.
-    made = inspect.isfunction(thing) and "<locals>" in thing.__qualname__
-    if (
-        inspect.isfunction(thing)
-        and (made or _is_users(thing))
-        and thing.__globals__.get("__name__") == thing.__module__
-    ):
-        closed_over = [cell.cell_contents for cell in thing.__closure__ or ()]
-        return [_users_code(thing), thing.__defaults__, thing.__kwdefaults__, closed_over]
-    if callable(thing) and hasattr(thing, "__wrapped__"):  # by a decorator from elsewhere
+    if inspect.isfunction(thing):
+        # What a library's factory made has its settings in its closure, and what `exec` made has no module.
+        made = "<locals>" in thing.__qualname__ and not hasattr(thing, "__wrapped__")
+        if made or _is_users(thing) or not thing.__module__:
+            closed_over = [cell.cell_contents for cell in thing.__closure__ or ()]
+            return [_users_code(thing), thing.__defaults__, thing.__kwdefaults__, closed_over]
+    if callable(thing) and hasattr(thing, "__wrapped__"):  # by a library's decorator
         return [thing.__wrapped__]
-    if inspect.isfunction(thing) and not thing.__module__:  # made by exec
-        return [_users_code(thing), thing.__defaults__, thing.__kwdefaults__]
     unnamed_callable = callable(thing) and not hasattr(thing, "__name__") and not isinstance(thing, functools.partial)
     if (unnamed_callable or _is_users(type(thing))) and hasattr(thing, "__dict__"):  # such as a torch module
         return [type(thing), vars(thing)]
