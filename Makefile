@@ -46,7 +46,8 @@ quality: install
 speed: export MALLOC_TRIM_THRESHOLD_ = 1073741824
 speed: export MALLOC_MMAP_THRESHOLD_ = 1073741824
 speed: install
-	$(MEASURE) -p data $(DATA)/flowers -p only loader,inference,checks -p images 1024
+	$(MEASURE) -p data $(DATA)/flowers -p only loader -p images 8192
+	$(MEASURE) -p data $(DATA)/flowers -p only inference,checks -p images 1024
 	$(MEASURE) -p data $(DATA)/cifar10n_worst_10k -p only cifar
 	$(MEASURE) -p data $(DATA)/landmarks -p rounds 1
 	$(MEASURE) -p only again

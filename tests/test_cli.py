@@ -92,7 +92,7 @@ def test_training_needs_no_notebook_tools_nltk_or_network(tiny_data, tmp_path):
     code = f"""
 import os, sys
 os.environ["HF_HUB_OFFLINE"] = "1"
-sys.modules.update(dict.fromkeys(["nltk", "papermill", "IPython", "nbdev", "fastcore", "faiss"]))
+sys.modules.update(dict.fromkeys(["nltk", "papermill", "IPython", "nbdev", "fastcore"]))
 import webvision_nb as wv
 crawl = wv.load_crawl({str(tiny_data)!r}, "run")
 wv.train_model(crawl, "resnet", epochs=1, preset="demo", rows="keep", scores=wv.score_crawl(crawl, "tfidf"))

@@ -3,25 +3,23 @@
 # %% auto #0
 __all__ = ['assign_uses', 'hash_table', 'load_crawl', 'describe_crawl']
 
-# %% ../../nbs/01_data.ipynb #173e42a5
+# %% ../../nbs/01_data.ipynb #ca7e108a
 import os
 import stat
 import time
 from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
-import torch
-from torch.utils.data import DataLoader
 
 from ..core.cache import Batches, cache_folder, fill, key_of
 from ..core.crawl import Crawl, Sources
+from ..core.distributed import from_leader
 from ..core.images import PROBLEMS, UNDECODED, on_disk, storable
-from ..core.loader import worker_count
+from ..core.loader import in_threads, worker_count
 from ..core.params import UserError, choose, require
 from ..core.store import Array, Run, default_run_dir, digest, progress, read_json, write_json
 from ..core.tables import STRING, TEXT, fold_label, parse_columns, read_stored, write_csv
@@ -35,7 +33,7 @@ from .labels import drop_garbled_text, read_classes, set_problem, tidy
 from .layouts import LAYOUTS, read_layout
 from .webvision import held_out_list, is_webvision, list_webvision
 
-# %% ../../nbs/01_data.ipynb #b87d5d67
+# %% ../../nbs/01_data.ipynb #c18097de
 def _read_webvision(root: Path, subset: str | None) -> tuple[Reading, pd.DataFrame]:
     rows, classes = list_webvision(root, subset)
     left = [left_out([], "")]
@@ -70,7 +68,7 @@ def _list(
             path = run.output("demo", {}, simulate, simulate)
         elif not path.exists():
             subset = CIFAR_NAMES[str(data)]
-            path = fetch_cifar(noisy=subset is not None)
+            path = from_leader(lambda: fetch_cifar(noisy=subset is not None))
         data, root = path, path if path.is_dir() else path.parent
         release = "webvision" if is_webvision(path) else "cifar" if is_cifar(path) else None
     layout = layout or release
@@ -128,16 +126,15 @@ def _add_stamps(rows: pd.DataFrame) -> bool:
     set_problem(rows, rows["length"] == 0, PROBLEMS["empty"])  # it would share its stamp with the next picture
     return True
 
-# %% ../../nbs/01_data.ipynb #6ad904cb
+# %% ../../nbs/01_data.ipynb #e6194dfb
 def _check_images(run: Run, rows: pd.DataFrame) -> None:
     """Decode the images, and add their sizes, content keys and picture groups."""
     present = np.flatnonzero(rows["problem"] == "")
 
     def compute(positions: Array, _: list[int]) -> Batches:
-        dataset: Any = Sources(rows, present[positions])
-        workers, generator = worker_count(len(positions)), torch.Generator()  # so the caller's random state stays
-        loader = DataLoader(dataset, 64, num_workers=workers, collate_fn=inspect, generator=generator)
-        return ((positions[64 * n : 64 * n + 64], [records]) for n, records in enumerate(loader))
+        parts = (positions[start : start + 64] for start in range(0, len(positions), 64))
+        workers = worker_count()
+        return in_threads(lambda some: (some, [inspect(Sources(rows, present[some]))]), parts, workers, 2 * workers)
 
     folder, keys = cache_folder(run, "checks", {}, inspect), rows["stamp"].to_numpy()[present]
     [records] = fill([folder], keys, compute, "Checking")

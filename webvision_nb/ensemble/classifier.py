@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Images', 'Answer', 'list_images', 'NewImages', 'Classifier', 'load_classifier']
 
-# %% ../../nbs/06_ensemble/3_classifier.ipynb #77f66b33
+# %% ../../nbs/06_ensemble/3_classifier.ipynb #20df7ee9
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +15,7 @@ import torch
 from PIL import Image
 
 from ..core.device import pick_device
-from ..core.distributed import SPREAD_FROM, available, process_group, spread
+from ..core.distributed import in_shares
 from ..core.images import Source, storable
 from ..core.loader import cut_view, view_batches
 from ..core.model import Model, Predictor, by_crops, crop_features, view_of
@@ -74,7 +74,7 @@ class NewImages:
         queries = torch.cat([crop_features(network, pixels)[:, 0] for pixels in batches]).cpu().numpy()
         return retrieve(queries, bank["vectors"], bank["labels"], len(model.classes))
 
-# %% ../../nbs/06_ensemble/3_classifier.ipynb #f9613ed7
+# %% ../../nbs/06_ensemble/3_classifier.ipynb #80cf3fda
 Answer = tuple[str, float, str]  # a label and its confidence, or why there is none
 
 
@@ -108,16 +108,9 @@ class Classifier:
 
     def predict(self, images: Images, *, skip_unreadable: bool = False) -> pd.DataFrame:
         """A table of `image`, `label` and `confidence`. A Pillow image is named by its position."""
-        sources, folder, device = list_images(images), self.folder.absolute(), self.device
-
-        def share() -> list[Answer]:
-            start, stop = (len(sources) * (process_group().rank + end) // process_group().size for end in (0, 1))
-            return Classifier(folder, str(device))._answers(sources[start:stop], skip_unreadable)
-
-        if available() > 1 and len(sources) >= SPREAD_FROM:
-            answers = [answer for part in spread(share, Path(), device) for answer in part]
-        else:
-            answers = self._answers(sources, skip_unreadable)
+        sources = list_images(images)
+        parts = in_shares(lambda some: self._answers(some, skip_unreadable), sources)
+        answers = [answer for part in parts for answer in part]
         names = [storable(str(i if isinstance(source, Image.Image) else source)) for i, source in enumerate(sources)]
         rows = [(name, *answer[:2]) for name, answer in zip(names, answers, strict=True)]
         table = pd.DataFrame(rows, columns=["image", "label", "confidence"])

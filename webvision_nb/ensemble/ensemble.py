@@ -43,7 +43,7 @@ def ranks_on_test(crawl: Crawl, member: Member, views: str, device: torch.device
     rows = crawl.rows("test")
     return read_out(member_scores([member], views, CrawlRows(crawl, rows, device))[0], crawl.labels[rows])[0]
 
-# %% ../../nbs/06_ensemble.ipynb #7d8d3a1a
+# %% ../../nbs/06_ensemble.ipynb #80a359d5
 def _describe(member: Member, crawl: Crawl, device: torch.device, folder: Path | None = None) -> dict[str, Any]:
     if isinstance(member, Ensemble):
         inner = [_describe(one, crawl, device, folder) for one in member.members]
@@ -100,7 +100,10 @@ def save_ensemble(crawl: Crawl, ensemble: Ensemble, fusion: str, name: str, devi
 
     settings = {"crawl": crawl.key, "names": names, **_describe(ensemble, crawl, device)}
     publish_result(
-        crawl.run, crawl.run.output("ensemble", settings, save_ensemble, build, force=force), "ensembles", name
+        crawl.run,
+        crawl.run.output("ensemble", settings, save_ensemble, build, force=force, together=True),
+        "ensembles",
+        name,
     )
 
 

@@ -6,7 +6,7 @@ __all__ = ['NEEDS', 'FAULTS', 'Signals', 'SHARE_SOURCES', 'REPORT_LISTS', 'avail
            'choose_signals', 'score_crawl', 'encoder_record', 'last_settings', 'describe_scores', 'check_list',
            'partial_list']
 
-# %% ../../nbs/02_filter.ipynb #22f33131
+# %% ../../nbs/02_filter.ipynb #ac9ac3d7
 import os
 import re
 from collections.abc import Collection, Iterable
@@ -21,6 +21,7 @@ import torch
 from ..core.arrays import percentile
 from ..core.crawl import Crawl
 from ..core.device import pick_device
+from ..core.distributed import from_leader
 from ..core.encoders import DINO, SIGLIP, check_encoder, encoder_architecture, is_siglip
 from ..core.inference import contents, likeliest
 from ..core.model import Model
@@ -35,7 +36,14 @@ from .overrules import current_overrules, obey
 from .own_signals import Signal, signal_name, stored_signal
 from .pictures import Encoders, default_sample, worth_seeing
 from .rank import rank_signal
-from .text import TEXT_ENCODER, captions, embed, embedding_match, other_classes, tfidf_match
+from webvision_nb.filter.text import (
+    TEXT_ENCODER,
+    captions,
+    embed_captions,
+    embedding_match,
+    other_classes,
+    tfidf_match,
+)
 from .verdicts import FEATURE_SIGNALS, Evidence, check_signal_names, weigh
 
 NEEDS = {
@@ -94,7 +102,7 @@ def choose_encoders(
         names.insert(0, SIGLIP)
     return Encoders(crawl, device, encoder_architecture(crawl, names, size) if names else None, own)
 
-# %% ../../nbs/02_filter.ipynb #e7c77360
+# %% ../../nbs/02_filter.ipynb #c5e19dde
 def gather_evidence(crawl: Crawl, rows: Array, scoring: Scoring) -> Evidence:
     table, labels, wanted = crawl.manifest.iloc[rows], crawl.labels[rows], scoring.signals
     encoders, glosses, device = scoring.encoders, class_glosses(crawl.class_table), scoring.encoders.device
@@ -105,11 +113,10 @@ def gather_evidence(crawl: Crawl, rows: Array, scoring: Scoring) -> Evidence:
     if {"text", "tfidf"} & set(wanted):
         text, mismatched = captions(table), other_classes(labels, len(glosses), found.order)
         if "text" in wanted:
-            vectors = embed(crawl.run, [*glosses["gloss"], *text["all"]], scoring.text_encoder, device)[:]
-            meanings, found.text_vectors = np.split(vectors, [len(glosses)])
-            found.text_vectors[(text["all"] == "").to_numpy()] = np.nan
-            found.columns["text"] = embedding_match(found.text_vectors, meanings, labels)
-            found.mismatches["text"] = embedding_match(found.text_vectors, meanings, mismatched)
+            names = glosses["gloss"].tolist()
+            found.text_vectors, meanings = embed_captions(crawl.run, text["all"], names, scoring.text_encoder, device)
+            matches = embedding_match(found.text_vectors, meanings, labels, mismatched)
+            found.columns["text"], found.mismatches["text"] = matches
         if "tfidf" in wanted:
             found.columns["tfidf"], found.mismatches["tfidf"] = tfidf_match(text, glosses, labels, mismatched)
     if {"rank", "prototype"} & set(wanted):
@@ -120,7 +127,7 @@ def gather_evidence(crawl: Crawl, rows: Array, scoring: Scoring) -> Evidence:
         found.coarse = likeliest(crawl, [encoders.own], rows, device)
     return found
 
-# %% ../../nbs/02_filter.ipynb #f0e8a68e
+# %% ../../nbs/02_filter.ipynb #8609c6bb
 FAULTS = {
     "duplicate": "a copy of another picture with this label",
     "placeholder": "the same picture stands for many files and labels, like a host's 'photo unavailable'",
@@ -138,7 +145,8 @@ def score_rows(crawl: Crawl, scoring: Scoring, voting: Array, others: bool = Tru
 
     def scored(mask: Array) -> pd.DataFrame:
         rows = np.flatnonzero(mask)
-        return weigh(gather_evidence(crawl, rows, scoring)).set_axis(rows)
+        evidence = gather_evidence(crawl, rows, scoring)
+        return from_leader(lambda: weigh(evidence)).set_axis(rows)
 
     found = scored(voting)
     about = found.attrs
@@ -193,7 +201,7 @@ def _overruled(crawl: Crawl, scored: Path, decisions: pd.DataFrame, force: bool)
     settings = {"scores": scored.name, "decisions": digest(decisions.reset_index().to_numpy().tolist())}
     return crawl.run.output("scores", settings, obey, build, force=force)
 
-# %% ../../nbs/02_filter.ipynb #c59593ef
+# %% ../../nbs/02_filter.ipynb #6d947bb8
 def published_scores(
     crawl: Crawl, scoring: Scoring, given: dict[str, Any], name: str | None, force: bool, every_row: bool = False
 ) -> pd.DataFrame:
@@ -210,7 +218,7 @@ def published_scores(
         table.to_parquet(folder / "scores.parquet")
 
     decisions = current_overrules(crawl)
-    folder = crawl.run.output("scores", about, build, build, force=force)
+    folder = crawl.run.output("scores", about, build, build, force=force, together=True)
     if len(decisions):
         folder = _overruled(crawl, folder, decisions, force)
     crawl.run.publish(folder / "scores.parquet", f"scores/{name}.parquet" if name else "scores.parquet")

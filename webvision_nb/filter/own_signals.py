@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Signal', 'signal_name', 'stored_signal']
 
-# %% ../../nbs/02_filter/18_own_signals.ipynb #56f4443e
+# %% ../../nbs/02_filter/18_own_signals.ipynb #516626e2
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from ..core.crawl import Crawl
+from ..core.method import own_method
 from ..core.params import require
 from .verdicts import checked_numbers
 
-# %% ../../nbs/02_filter/18_own_signals.ipynb #188cf146
+# %% ../../nbs/02_filter/18_own_signals.ipynb #202caeaf
 Signal = Callable[[Crawl], Any]
 
 
@@ -38,4 +39,4 @@ def stored_signal(crawl: Crawl, signal: Signal | Path, force: bool = False) -> P
         np.save(folder / f"{name}.npy", values)
 
     settings = {"manifest": crawl.folder.name, "name": name}
-    return crawl.run.output("signal", settings, signal, build, force=force) / f"{name}.npy"
+    return crawl.run.output("signal", settings, own_method(signal), build, force=force) / f"{name}.npy"

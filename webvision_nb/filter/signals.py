@@ -4,14 +4,14 @@
 __all__ = ['usable_signals', 'learn_trust', 'trust_among', 'share_within_albums', 'share_of_poor_matches',
            'with_share_below_even']
 
-# %% ../../nbs/02_filter/12_signals.ipynb #3ff51c81
+# %% ../../nbs/02_filter/12_signals.ipynb #b50acba9
 from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
 from scipy.special import expit, ndtri, softmax
 
-from ..core.arrays import by_class, percentile
+from ..core.arrays import Features, by_class, percentile
 from ..core.store import Array
 
 # %% ../../nbs/02_filter/12_signals.ipynb #f81fcaeb
@@ -48,7 +48,7 @@ def learn_trust(signals: Array, odds: Array, labels: Array) -> Array:
         used[np.flatnonzero(used)[sureness.argmin()]] = False
     return trust
 
-# %% ../../nbs/02_filter/12_signals.ipynb #d6b52fab
+# %% ../../nbs/02_filter/12_signals.ipynb #f3bda7f5
 def trust_among(signals: Array) -> Array:
     agreement = signals.T @ signals[:, :1].sum(axis=1) / len(signals)
     trust = np.sqrt(np.where(agreement > 3 / np.sqrt(len(signals)), agreement, 0))
@@ -56,12 +56,13 @@ def trust_among(signals: Array) -> Array:
     return trust
 
 
-def share_within_albums(odds: Array, labels: Array, vectors: Array) -> Array:
+def share_within_albums(odds: Array, labels: Array, vectors: Features) -> Array:
     shared = odds.copy()
     for members in by_class(labels).values():
-        members = members[~np.isnan(vectors[members, 0])]
+        members = members[~np.isnan(vectors[members][:, 0])]
         for rows in np.array_split(members, 1 + len(members) // 4000) if len(members) else []:
-            cosines = vectors[rows] @ vectors[rows].T
+            some = vectors[rows]
+            cosines = some @ some.T
             shared[rows] = softmax(cosines / max(cosines.std(), 1e-3), axis=1) @ odds[rows]
     return shared + odds / 100  # which orders the rows of one album
 

@@ -4,7 +4,7 @@
 __all__ = ['FEATURE_SIGNALS', 'SURE_ENOUGH', 'COLUMNS_IN_USE', 'Evidence', 'weigh', 'check_signal_names', 'checked_numbers',
            'score_arrays']
 
-# %% ../../nbs/02_filter/15_verdicts.ipynb #c640f5b3
+# %% ../../nbs/02_filter/15_verdicts.ipynb #bd3ca73f
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -35,10 +35,11 @@ from webvision_nb.filter.signals import (
     usable_signals,
     with_share_below_even,
 )
+from .text import Embeddings
 
 FEATURE_SIGNALS = ("prototype", "density", "confusion", "coarse", "graph", "probe")
 
-# %% ../../nbs/02_filter/15_verdicts.ipynb #9e113f28
+# %% ../../nbs/02_filter/15_verdicts.ipynb #4b340804
 @dataclass
 class Evidence:
     """What is known about some rows. Every array has an entry for each."""
@@ -50,7 +51,7 @@ class Evidence:
     wanted: Sequence[str]
     columns: dict[str, Array] = field(default_factory=dict)  # signals that are already worked out
     mismatches: dict[str, Array] = field(default_factory=dict)  # the same, against a wrong class
-    text_vectors: Array | None = None
+    text_vectors: Embeddings | None = None
     features: Mapping[str, Features] = field(default_factory=dict)  # for each encoder, as it gives them
     prompts: Prompts | None = None
     predicted: TopK | None = None  # held-out probabilities
@@ -73,7 +74,7 @@ def _in_order(found: Evidence, rows: Array) -> tuple[Evidence, dict[str, Array]]
         order=found.order[rows],
         columns={name: values[rows] for name, values in found.columns.items()},
         mismatches={name: values[rows] for name, values in found.mismatches.items()},
-        text_vectors=None if found.text_vectors is None else found.text_vectors[rows],
+        text_vectors=None if found.text_vectors is None else found.text_vectors.take(rows),
         predicted=predicted,
         coarse=coarse,
     )

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Candidate', 'measure_candidates', 'training_set_from', 'network_with', 'train_network', 'keep_candidate']
 
-# %% ../../nbs/11_recipe/4_candidates.ipynb #a9c87910
+# %% ../../nbs/11_recipe/4_candidates.ipynb #b5395eb2
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +17,7 @@ from sklearn.preprocessing import normalize
 
 from ..core.arrays import blocks
 from ..core.crawl import Crawl
+from ..core.loop import RECIPE_AVERAGE
 from ..core.model import Model
 from ..core.networks import Architecture, Network
 from ..core.presets import Options, pick_preset
@@ -96,7 +97,7 @@ def network_with(encoders: Encoders, head: Head, scale: str) -> Network:
     network.classifier.load_state_dict({"weight": torch.tensor(head.weight), "bias": torch.tensor(head.bias)})
     return network
 
-# %% ../../nbs/11_recipe/4_candidates.ipynb #d4cc383a
+# %% ../../nbs/11_recipe/4_candidates.ipynb #38be092d
 def train_network(
     crawl: Crawl,
     architecture: Architecture,
@@ -108,7 +109,7 @@ def train_network(
     """Train from `start`, or from scratch. A run on the raw labels also keeps its state at half-time."""
     options, scale = replace(options, epochs=epochs, name=None, publish=False), pick_preset(crawl, options.preset)
     schedule = choose_schedule(replace(architecture, scale=scale), bool(start), len(training_set.rows), options)
-    schedule = replace(schedule, average=0.1, classifier_boost=min(schedule.classifier_boost, 10))
+    schedule = replace(schedule, average=RECIPE_AVERAGE, classifier_boost=min(schedule.classifier_boost, 10))
 
     def setup(device: torch.device) -> Setup:
         if start:

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Cleaning', 'cleaned_rows', 'Result', 'command_for', 'run_recipe', 'describe_result']
 
-# %% ../../nbs/11_recipe.ipynb #5e7144e4
+# %% ../../nbs/11_recipe.ipynb #5aec6ef6
 import shlex
 import time
 from dataclasses import asdict, dataclass, replace
@@ -15,6 +15,7 @@ import pandas as pd
 
 from ..core.crawl import Crawl
 from ..core.device import pick_device
+from ..core.distributed import from_leader
 from ..core.metrics import accuracy, accuracy_interval, paired_gain
 from ..core.model import Model
 from ..core.presets import Options, pick_preset, read_options, result_name
@@ -201,7 +202,7 @@ def command_for(crawl: Crawl, settings: dict[str, Any]) -> str:
             )
     return shlex.join(words)
 
-# %% ../../nbs/11_recipe.ipynb #f951659a
+# %% ../../nbs/11_recipe.ipynb #93d162ba
 def run_recipe(
     crawl: Crawl,
     model: str | None = None,
@@ -218,7 +219,7 @@ def run_recipe(
     check_signals(signals)
     crawl.require_images()
     if overrules:
-        adopt_overrules(crawl, overrules)
+        from_leader(lambda: adopt_overrules(crawl, overrules))
     plan, expected = timed_plan(
         crawl, default_plan(crawl, model, pretrained, encoder, signals, chosen), minutes, chosen
     )
@@ -233,6 +234,7 @@ def run_recipe(
         _build_recipe,
         lambda to: _build_recipe(to, crawl, plan, cleaning, chosen),
         force=chosen.force,
+        together=True,
     )
     name = chosen.name or result_name("recipe", chosen.seed)
     kept = Model(folder.parent / read_json(folder / "recipe.json")["model"])

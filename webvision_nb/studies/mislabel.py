@@ -51,7 +51,7 @@ class WithAuxiliaryHead(nn.Module):
         features = self.backbone.forward_head(self.backbone.forward_postaux(middle))
         return self.classifier(features), self.auxiliary(middle)
 
-# %% ../../nbs/10_clam/1_mislabel.ipynb #50103cd5
+# %% ../../nbs/10_clam/1_mislabel.ipynb #a39d67c0
 @dataclass(frozen=True)
 class Experiment:
     crawl: Crawl
@@ -79,7 +79,7 @@ class Experiment:
         network = Network(shape, classes, self.pretrained).place(device)
         auxiliary = shape.model == "inception_v3" and shape.image_size >= 299
         learner = WithAuxiliaryHead(network, classes).to(device) if auxiliary else network
-        crops = [batch.clone() for batch in view_batches(crawl.sources(self.validation_rows), view_of(shape), device)]
+        crops = list(view_batches(crawl.sources(self.validation_rows), view_of(shape), device))
 
         @torch.inference_mode()
         def validate(_: int) -> dict[str, float]:
