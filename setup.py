@@ -23,7 +23,7 @@ setup(
     packages=[*find_packages(include=["webvision_nb*"]), "webvision_nb.nbs", "webvision_nb.results"],
     package_dir={"webvision_nb.nbs": "nbs", "webvision_nb.results": "docs/results"},
     package_data={
-        "webvision_nb": ["assets/*"],
+        "webvision_nb": ["py.typed", "assets/*"],
         "webvision_nb.nbs": ["*.ipynb", "*/*.ipynb"],
         "webvision_nb.results": ["*.csv"],
     },

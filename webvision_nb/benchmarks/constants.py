@@ -31,7 +31,7 @@ CHOICES: Mapping[str, Sequence[float]] = {
     "shortfall": (0.35, 0.5, 0.7),
 }
 
-# %% ../../nbs/12_benchmarks/6_constants.ipynb #b029199a
+# %% ../../nbs/12_benchmarks/6_constants.ipynb #83771b5f
 @dataclass(frozen=True)
 class JudgedSet:
     evidence: Evidence
@@ -52,8 +52,7 @@ def _measures(one: JudgedSet, constants: Constants, with_head: bool = False) -> 
         }
     if with_head and one.test_features and one.test_labels is not None:
         head, features = fit_head(evidence, scores), [one.test_features[name] for name in evidence.features]
-        unit = np.hstack([values / np.linalg.norm(values, axis=1, keepdims=True) for values in features])
-        hits = (unit @ head.weight.T + head.bias).argmax(axis=1) == one.test_labels
+        hits = head.logits(features, slice(None)).argmax(axis=1) == one.test_labels
         found["top1_class"] = class_weights(one.test_labels) @ hits
     return found
 

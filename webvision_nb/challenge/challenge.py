@@ -128,7 +128,7 @@ def challenge_tables(runs: pd.DataFrame) -> Challenge:
         added.rename(columns=names).reset_index(drop=True),
     )
 
-# %% ../../nbs/07_challenge.ipynb #d3a3fd66
+# %% ../../nbs/07_challenge.ipynb #c5de817f
 def run_challenge(
     crawl: Crawl,
     team: str = "all",
@@ -141,7 +141,14 @@ def run_challenge(
 ) -> Challenge:
     """Train and measure the chosen entries, and write `leaderboard.csv` and `ingredients.csv`.
 
-    With `save`, each entry of the first seed also goes to `ensembles/<team>-<entry>`, where it can predict.
+    Args:
+        crawl: from `load_crawl`.
+        team: `bigvideo`, `huaweicloud`, `y_y`, `pci` or `all`.
+        entry: of each team, 1 to 5 or `all`.
+        save: keep each entry of the first seed as `ensembles/<team>-<entry>`, where it can predict.
+        seeds: train everything this many times.
+        results: a CSV file that gains each finished comparison, and whose comparisons are not run again.
+        **options: those of every training stage, such as `preset`, `epochs`, `seed` and `device`. See `Options`.
     """
     chosen, entries = read_options(options), select_entries(team, entry)
     engines = {seed: Engine(crawl, replace(chosen, seed=seed)) for seed in seed_list(chosen.seed, seeds)}

@@ -116,11 +116,12 @@ NETWORKS: dict[str, Callable[[Scale], Any]] = {
     "resnet_deep_bcd": partial(_tweaked, tweaks="bcd", layers=152),
 }
 
-# %% ../../nbs/core/networks.ipynb #0642f661
+# %% ../../nbs/core/networks.ipynb #9325031d
 def check_model(name: str, pretrained: bool = False) -> None:
     """Fail at once on a name that cannot be built. Only registered names pass, so a saved name runs no outside code."""
     base, _, tag = name.partition(".")
-    choose(base, [*NETWORKS, *timm.list_models()], "model")
+    meant = "Give a timm name, such as resnet18. timm.list_models() lists them."
+    choose(base, [*NETWORKS, *timm.list_models()], "model", advice=meant)
     if tag:
         choose(name, timm.list_pretrained(f"{base}.*"), "model")
     require(

@@ -12,7 +12,7 @@ from pathlib import Path
 import webvision_nb
 from .method import bare_code
 
-# %% ../../nbs/core/notebooks.ipynb #eabac0e8
+# %% ../../nbs/core/notebooks.ipynb #fb75325e
 def notebook_folder() -> Path:
     """Where the notebooks are: inside an installed package, or beside it in a checkout."""
     package = Path(webvision_nb.__file__).parent
@@ -21,6 +21,11 @@ def notebook_folder() -> Path:
 
 def notebook_files(folder: Path) -> list[Path]:
     return sorted(path for path in [*folder.glob("*.ipynb"), *folder.glob("*/*.ipynb")] if path.parent.name[0] != ".")
+
+
+def _statements(source: str) -> list[str]:
+    """Without `__all__`, which the export adds."""
+    return [text for statement in bare_code(source).body if not (text := ast.unparse(statement)).startswith("__all__")]
 
 
 def stale_exports(notebooks: Path | None = None) -> list[str]:
@@ -35,8 +40,7 @@ def stale_exports(notebooks: Path | None = None) -> list[str]:
             continue
         module = Path(webvision_nb.__file__).parent / f"{target[1].replace('.', '/')}.py"
         text = module.read_text(encoding="utf-8") if module.exists() else ""
-        exported = [s for s in bare_code(text).body if not ast.unparse(s).startswith("__all__")]
-        written = bare_code("\n".join(cell for cell in code if re.match(r"# ?\| export", cell))).body
-        if list(map(ast.dump, exported)) != list(map(ast.dump, written)):
+        written = "\n".join(cell for cell in code if re.match(r"# ?\| export", cell))
+        if _statements(text) != _statements(written):
             stale.append(path.name)
     return stale

@@ -12,12 +12,12 @@ from typing import Any
 
 from .notebooks import stale_exports
 
-# %% ../../nbs/core/params.ipynb #7fd67633
+# %% ../../nbs/core/params.ipynb #9cf637f2
 class UserError(ValueError):
     """A problem with the input or the settings. The message says how to mend it."""
 
 
-def choose(name: str, options: Iterable[str], what: str) -> str:
+def choose(name: str, options: Iterable[str], what: str, advice: str = "") -> str:
     """Return `name` if it is among `options`. Otherwise fail and suggest the nearest."""
     known = list(options)
     if name in known:
@@ -25,7 +25,7 @@ def choose(name: str, options: Iterable[str], what: str) -> str:
     nearest = difflib.get_close_matches(str(name).lower(), known, n=3, cutoff=0.5)
     hint = f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
     listing = f" The choices are: {', '.join(known)}." if len(known) <= 30 else ""
-    raise UserError(f"Unknown {what} {name!r}.{hint}{listing}")
+    raise UserError(f"Unknown {what} {name!r}.{hint}{listing} {advice}".strip())
 
 
 def require(condition: object, message: str) -> None:
@@ -60,14 +60,16 @@ def convert(name: str, value: Any, declared: str) -> Any:
     require(math.isfinite(number) and number >= 0, f"{name} must be zero or more, not {value!r}.")
     return number
 
-# %% ../../nbs/core/params.ipynb #c497cec6
+# %% ../../nbs/core/params.ipynb #34a6bebc
 def _declarations(cell: str) -> dict[str, str]:
     try:
         body = ast.parse(cell).body
     except SyntaxError:  # the history of a live kernel holds failed cells too
         return {}
     found = [s for s in body if isinstance(s, ast.AnnAssign) and isinstance(s.value, ast.Constant)]
-    return {ast.unparse(s.target): ast.unparse(s.annotation) for s in found} if len(found) == len(body) else {}
+    optional = {ast.unparse(s.target) for s in found if ast.unparse(s).endswith("= None")}
+    kinds = {ast.unparse(s.target): ast.unparse(s.annotation) for s in found} if len(found) == len(body) else {}
+    return {name: f"{kind} | None" if name in optional else kind for name, kind in kinds.items()}
 
 
 def check_parameters(namespace: dict[str, Any]) -> None:

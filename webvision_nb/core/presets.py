@@ -39,9 +39,25 @@ def pick_preset(crawl: Crawl, preset: str | None) -> str:
         return choose(preset, PRESETS, "preset")
     return "demo" if crawl.simulated else "paper" if len(crawl.training) >= 500_000 else "small"
 
-# %% ../../nbs/core/presets.ipynb #471aa823
+# %% ../../nbs/core/presets.ipynb #903b0720
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """The `**options` of every training function. One that is `None` comes from the preset.
+
+    Args:
+        name: of the result, under `models/`.
+        preset: `demo`, `small` or `paper`. By default it follows from the data.
+        epochs: of training every layer.
+        image_size: the side of the network's input, in pixels.
+        batch_size: pictures in a step, over all devices.
+        learning_rate: at its peak.
+        accumulate: split each batch into this many parts, to save memory.
+        seed: of the first weights, the order of the rows and the augmentation.
+        device: `auto`, `cpu`, `cuda` or `cuda:1`.
+        force: make the result again, though nothing has changed.
+        publish: copy the result to `models/<name>`, and make it the run's latest.
+    """
+
     name: str | None = None
     preset: str | None = None
     epochs: int | None = None
@@ -52,7 +68,7 @@ class Options:
     seed: int = 0
     device: str = "auto"
     force: bool = False
-    publish: bool = True  # under models/<name>
+    publish: bool = True
 
 
 def read_options(options: dict[str, Any]) -> Options:

@@ -65,7 +65,7 @@ def _kind_by_content(entry: os.DirEntry[str], otherwise: str) -> str:
     except OSError:
         return "picture"  # so that it is reported
 
-# %% ../../nbs/01_data/01_files.ipynb #e4aa6bec
+# %% ../../nbs/01_data/01_files.ipynb #68c08d23
 RUN_FILES = ("manifest.parquet", "scores.parquet", "cleaned.parquet", "rejected.csv", "overrules.csv", "submission.zip")
 RUN_FOLDERS = ("outputs", "cache", "models", "ensembles", "scores", "tricks", "notebooks")
 Entry = tuple[str, str, str]  # a name from the root, a kind, and why it is set aside
@@ -83,6 +83,8 @@ def _walk(folder: str, prefix: str, above: frozenset[Path], reason: str, ours: b
     is_run = "run.json" in names and ("outputs" in names or "notebooks" in names)
     if prefix and {"class_names.csv", "class_map.txt"} <= names:
         reason = reason or "part of an export that was saved inside the crawl"
+    if prefix and {"evaluation.json", "by_class.csv"} <= names:
+        reason = reason or "part of an evaluation that was saved inside the crawl"
     for entry in entries:
         aside = reason or ("hidden" if is_hidden(entry.name) else "")
         if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # a link may lead round in a circle

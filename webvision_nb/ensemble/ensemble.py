@@ -43,7 +43,7 @@ def ranks_on_test(crawl: Crawl, member: Member, views: str, device: torch.device
     rows = crawl.rows("test")
     return read_out(member_scores([member], views, CrawlRows(crawl, rows, device))[0], crawl.labels[rows])[0]
 
-# %% ../../nbs/06_ensemble.ipynb #80a359d5
+# %% ../../nbs/06_ensemble.ipynb #5417136f
 def _describe(member: Member, crawl: Crawl, device: torch.device, folder: Path | None = None) -> dict[str, Any]:
     if isinstance(member, Ensemble):
         inner = [_describe(one, crawl, device, folder) for one in member.members]
@@ -71,7 +71,19 @@ def make_ensemble(
     device: str = "auto",
     force: bool = False,
 ) -> Ensemble:
-    """Fit an ensemble, measure it and save it as `ensembles/<name>`."""
+    """Fit an ensemble, measure it and save it as `ensembles/<name>`.
+
+    Args:
+        crawl: from `load_crawl`.
+        members: models, or their names or folders. By default all that were trained on this crawl.
+        fusion: `average`, `weighted`, `logits`, `vote`, `weighted_vote`, `search`, `drop` or `drop_search`.
+        views: the test crops: `centre`, `mirror`, `ten`, `ten_lazy`, `scales` or `scales_ten`.
+        snapshots: add the members' checkpoints from mid-training.
+        retrieval: add a nearest-neighbour vote for each backbone.
+        name: the folder under `ensembles/`.
+        device: `auto`, `cpu`, `cuda` or `cuda:1`.
+        force: fit it again, though nothing has changed.
+    """
     choose(fusion, FUSIONS, "fusion")
     choose(views, VIEWS, "views")
     name, chosen = check_name(name or f"{fusion}-{views}"), pick_device(device)

@@ -22,7 +22,7 @@ from ..core.params import require
 from ..core.store import FORMAT, Array, read_json
 from .fusion import Fused, retrieve
 
-# %% ../../nbs/06_ensemble/2_members.ipynb #5baa5664
+# %% ../../nbs/06_ensemble/2_members.ipynb #113f1613
 @dataclass(frozen=True)
 class Retrieval:
     model: Model
@@ -48,6 +48,11 @@ class Ensemble:
 
     def scores(self, pictures: Pictures) -> Scores:
         return Fused(member_scores(self.members, self.views, pictures), self.rule, self.weights)
+
+    def models(self) -> list[Model]:
+        """Every model under it."""
+        found = [one.model if isinstance(one, Retrieval) else one for one in self.members]
+        return [model for one in found for model in ([one] if isinstance(one, Model) else one.models())]
 
 
 Member = Model | Retrieval | Ensemble

@@ -19,7 +19,7 @@ from ..core.params import require
 from ..core.store import atomic, quiet
 from .members import Ensemble
 
-# %% ../../nbs/06_ensemble/4_onnx.ipynb #20268246
+# %% ../../nbs/06_ensemble/4_onnx.ipynb #5b450a32
 def plain_members(ensemble: Ensemble) -> list[Model]:
     models = [one for one in ensemble.members if isinstance(one, Model)]
     plain = ensemble.rule == "probabilities" and ensemble.views == "centre"
@@ -46,17 +46,24 @@ def preprocessing(architecture: Architecture) -> dict[str, Any]:
 class _FromBytes(nn.Module):
     def __init__(self, models: Sequence[Model], weights: Sequence[float]) -> None:
         super().__init__()
-        cpu, self.weights, self.shapes = torch.device("cpu"), weights, [model.architecture for model in models]
+        cpu, self.weights = torch.device("cpu"), weights
         self.networks = nn.ModuleList(model.network(cpu).to(memory_format=torch.contiguous_format) for model in models)
+        self.prototypes = [model.prototypes(cpu) for model in models]
+        self.outputs = ["probabilities", "known"] if any(self.prototypes) else ["probabilities"]
 
-    def forward(self, images: Tensor) -> Tensor:
-        pixels, parts = images.permute(0, 3, 1, 2).float() / 255, []
-        for network, shape, weight in zip(self.networks, self.shapes, self.weights, strict=True):
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        pixels, parts, margins = images.permute(0, 3, 1, 2).float() / 255, [], []
+        network: Any
+        for network, weight, prototypes in zip(self.networks, self.weights, self.prototypes, strict=True):
+            shape = network.architecture
             mean, std = (torch.tensor(values)[:, None, None] for values in (shape.mean, shape.std))
-            parts.append(weight * network((pixels - mean) / std).softmax(1))
-        return torch.stack(parts).sum(0)
+            features = network.features((pixels - mean) / std)
+            parts.append(weight * network.classifier(features).softmax(1))
+            margins += [prototypes.margin(features)] if prototypes else []
+        chances = torch.stack(parts).sum(0)
+        return (chances, torch.stack(margins).sum(0) >= 0) if margins else (chances,)
 
-# %% ../../nbs/06_ensemble/4_onnx.ipynb #8004b5bb
+# %% ../../nbs/06_ensemble/4_onnx.ipynb #81bafb65
 def write_onnx(ensemble: Ensemble, out: Path) -> None:
     import onnx
     import onnxruntime
@@ -68,7 +75,7 @@ def write_onnx(ensemble: Ensemble, out: Path) -> None:
         256, (3, view.height, view.size, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0)
     )
     with quiet("torch.onnx"):  # about torch's own internals
-        names: dict[str, Any] = {"input_names": ["images"], "output_names": ["probabilities"], "verbose": False}
+        names: dict[str, Any] = {"input_names": ["images"], "output_names": graph.outputs, "verbose": False}
         program: Any = torch.onnx.export(graph, (images[:2],), dynamo=True, dynamic_shapes=({0: "batch"},), **names)
     model = program.model_proto
     steps = preprocessing(models[0].architecture)
@@ -78,10 +85,10 @@ def write_onnx(ensemble: Ensemble, out: Path) -> None:
         del part.metadata_props[:]
     content = model.SerializeToString()
     [found] = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"]).run(
-        None, {"images": images.numpy()}
+        ["probabilities"], {"images": images.numpy()}
     )
     with torch.inference_mode():
-        difference = np.abs(found - graph(images).numpy()).max()
+        difference = np.abs(found - graph(images)[0].numpy()).max()
     require(
         difference < 1e-3, f"ONNX Runtime differs from torch by {difference:.3f} on this network, so it was not saved."
     )

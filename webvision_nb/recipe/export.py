@@ -3,12 +3,11 @@
 # %% auto #0
 __all__ = ['cleaned_table', 'folder_names', 'export_data']
 
-# %% ../../nbs/11_recipe/5_export.ipynb #b91e47d4
+# %% ../../nbs/11_recipe/5_export.ipynb #6dc54928
 import io
 import json
 import os
 import re
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,7 +18,7 @@ from ..core.cache import key_of
 from ..core.crawl import Sources
 from ..core.images import ImageError, decode, identify, read_bytes
 from ..core.params import UserError, require
-from ..core.store import atomic, progress
+from ..core.store import atomic, new_folder, progress
 from ..core.tables import TEXT, read_stored, write_csv
 
 # %% ../../nbs/11_recipe/5_export.ipynb #20b08ba7
@@ -58,7 +57,7 @@ def _scored_contents(table: pd.DataFrame) -> Iterator[bytes]:
         require(key_of(content) == key, f"{sources[place][0]} has changed {advice}")
         yield content
 
-# %% ../../nbs/11_recipe/5_export.ipynb #a600aba4
+# %% ../../nbs/11_recipe/5_export.ipynb #897cb3ce
 def folder_names(labels: list[str]) -> dict[str, str]:
     names: dict[str, str] = {}
     taken = {"con", "prn", "aux", "nul"}
@@ -72,7 +71,7 @@ def folder_names(labels: list[str]) -> dict[str, str]:
     return names
 
 
-def _copy_image(content: bytes, stem: Path) -> None:
+def _copy_image(content: bytes, stem: Path) -> Path:
     """timm reads only JPEG and PNG, and ignores rotation and transparency, so anything else is converted."""
     with identify(io.BytesIO(content)) as image:
         plain = image.mode in ("RGB", "L") and not image.has_transparency_data and image.getexif().get(274, 1) == 1
@@ -81,13 +80,17 @@ def _copy_image(content: bytes, stem: Path) -> None:
         stem.with_suffix(suffix).write_bytes(content)
     else:
         decode(content)[0].save(stem.with_suffix(".png"))
+    return stem.with_suffix(suffix or ".png")
 
 
 def _write_folders(table: pd.DataFrame, folder: Path) -> None:
     names, splits = folder_names(table["label"].unique().tolist()), table["split"].replace("val", "validation")
+    copies = []
     for row, split, label, content in zip(table.index, splits, table["label"], _scored_contents(table), strict=True):
         (folder / split / names[label]).mkdir(parents=True, exist_ok=True)
-        _copy_image(content, folder / split / names[label] / f"{row:08}")
+        copies.append(_copy_image(content, folder / split / names[label] / f"{row:08}").relative_to(folder).as_posix())
+    originals = {"exported": copies, "original": table["image"], "original_file": table["file"]}
+    write_csv(pd.DataFrame(originals).join(table[["original_label", "score"]]), folder / "originals.csv")
     write_csv(pd.DataFrame(names.items(), columns=["label", "folder"]), folder / "class_names.csv")
     (folder / "class_map.txt").write_text("".join(f"{name}\n" for name in sorted(names.values())), encoding="utf-8")
     files = [{"split": split, "path": f"{split}/**"} for split in splits.unique()]
@@ -95,9 +98,14 @@ def _write_folders(table: pd.DataFrame, folder: Path) -> None:
         f"---\nconfigs: {json.dumps([{'config_name': 'default', 'data_files': files}])}\n---\n"
     )
 
-# %% ../../nbs/11_recipe/5_export.ipynb #7d8f2199
+# %% ../../nbs/11_recipe/5_export.ipynb #0e594087
 def export_data(run_dir: str | Path, out: str | Path) -> int:
-    """Write the cleaned data as a `.csv` or `.parquet` table, or else as class folders. Returns its rows."""
+    """Write the cleaned data, and return its number of rows.
+
+    Args:
+        run_dir: a run folder that has been scored.
+        out: a new `.csv` or `.parquet` file for a table, or else a new folder for class folders.
+    """
     out = Path(os.path.abspath(Path(out).expanduser()))
     require(not out.exists() or (out.is_dir() and not any(out.iterdir())), f"{out} exists. Choose a new name.")
     require(out.suffix.lower() not in (".tsv", ".xlsx", ".json", ".jsonl", ".zip"), "A table is .csv or .parquet.")
@@ -117,10 +125,6 @@ def export_data(run_dir: str | Path, out: str | Path) -> int:
             with atomic(out) as temporary:
                 table.to_parquet(temporary, index=False)
         return len(table)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out.parent, prefix=".") as scratch:
-        _write_folders(table, Path(scratch, "data"))
-        if out.exists():
-            out.rmdir()
-        Path(scratch, "data").rename(out)
+    with new_folder(out) as folder:
+        _write_folders(table, folder)
     return len(table)

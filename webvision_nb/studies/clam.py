@@ -92,7 +92,7 @@ def _filter_finds(vectors: Array, labels: Array, truth: Array) -> dict[str, floa
     caught = (dropped & wrong).sum()
     return {"found": caught / max(1, wrong.sum()), "precision": caught / max(1, dropped.sum())}
 
-# %% ../../nbs/10_clam.ipynb #1057ab77
+# %% ../../nbs/10_clam.ipynb #67be5e2e
 def run_clam(
     crawl: Crawl,
     rates: str | Iterable[float] | None = None,
@@ -106,7 +106,20 @@ def run_clam(
     results: str | Path | None = None,
     **options: Any,
 ) -> pd.DataFrame:
-    """A row for each arm, seed and epoch, also saved as `clam.csv`."""
+    """ClaM's mislabelling experiment: a row for each arm, seed and epoch, also saved as `clam.csv`.
+
+    Args:
+        crawl: from `load_crawl`.
+        rates: the shares to mislabel, such as `0.05,0.2`. By default the preset's.
+        human: crawls of the same pictures with people's labels, to compare with.
+        model: `inception_v3`, or a narrow ResNet at preset `demo`.
+        pretrained: start from ImageNet's weights. By default true, if the model has them.
+        seeds: runs of each arm. 3, or 1 at preset `demo`.
+        train_rows: the size of the training sample. By default the preset's.
+        validation_rows: the size of the validation sample. By default the preset's.
+        results: a CSV file that gains each finished arm, and whose arms are not run again.
+        **options: those of every training stage, such as `preset`, `epochs`, `seed` and `device`. See `Options`.
+    """
     chosen = read_options(options)
     preset, device = pick_preset(crawl, chosen.preset), pick_device(chosen.device)
     usual, listed = CLAM_SETTINGS[preset], as_list(rates if isinstance(rates, str | None) else map(str, rates))

@@ -101,7 +101,7 @@ def transfer(crawl: Crawl, backbone: Backbone, task: Any, schedule: Schedule, fo
     method = [transfer, Backbone, type(task)]
     return read_json(crawl.run.output("transfer", settings | about, method, build, force=force) / "metrics.json")
 
-# %% ../../nbs/09_transfer.ipynb #97e889a1
+# %% ../../nbs/09_transfer.ipynb #0de21070
 def run_transfer(
     crawl: Crawl,
     boxes: str | Path | None = None,
@@ -111,7 +111,16 @@ def run_transfer(
     results: str | Path | None = None,
     **options: Any,
 ) -> pd.DataFrame:
-    """A row for each backbone, also saved as `transfer.csv`."""
+    """Detection and segmentation on trained backbones: a row for each backbone, also saved as `transfer.csv`.
+
+    Args:
+        crawl: from `load_crawl`.
+        boxes: a folder in PASCAL VOC's layout. With neither this nor `masks`, both are simulated.
+        masks: a folder in ADE20K's layout.
+        backbones: arms of the tricks study, models of this run or their folders, `random` or `imagenet`.
+        results: a CSV file that gains each finished backbone, and whose backbones are not run again.
+        **options: those of every training stage, such as `preset`, `epochs`, `seed` and `device`. See `Options`.
+    """
     chosen = read_options(options)
     preset, device = pick_preset(crawl, chosen.preset), pick_device(chosen.device)
     require((chosen.image_size or 96) >= 64, "image_size must be at least 64.")

@@ -69,7 +69,7 @@ def _measure(study: Ablation, arm: str, tricks: Sequence[str], seed: int) -> dic
         "logit_gap": float(gaps_on_test(study.crawl, model, study.options.device).mean()),
     }
 
-# %% ../../nbs/08_tricks.ipynb #b23c7354
+# %% ../../nbs/08_tricks.ipynb #f10a412d
 def run_tricks(
     crawl: Crawl,
     model: str = "resnet",
@@ -82,7 +82,19 @@ def run_tricks(
     results: str | Path | None = None,
     **options: Any,
 ) -> pd.DataFrame:
-    """A row for each arm and seed, also saved as `tricks.csv`. The first seed's models go to `tricks/<arm>`."""
+    """Bag of Tricks: a row for each arm and seed, also in `tricks.csv`. The first seed's models go to `tricks/`.
+
+    Args:
+        crawl: from `load_crawl`.
+        model: `resnet`, `inception` or `mobilenet`.
+        tricks: add only these, such as `warmup,cosine,mixup`.
+        arms: train only these arms. Each still has the tricks before it.
+        leave_one_out: also drop each trick from the full set. By default only at preset `paper`.
+        seeds: runs of each arm. 3, or 1 on the demo and at preset `paper`.
+        train_rows: the size of a sample. All rows, except at preset `demo`.
+        results: a CSV file that gains each finished arm, and whose arms are not run again.
+        **options: those of every training stage, such as `preset`, `epochs`, `seed` and `device`. See `Options`.
+    """
     study = Ablation(crawl, model, train_rows, read_options(options))
     device = pick_device(study.options.device)
     possible = possible_tricks(model, device)

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Trained', 'keep_model', 'curve_rows', 'with_last_layer']
 
-# %% ../../nbs/03_train/2_saving.ipynb #b5c969cc
+# %% ../../nbs/03_train/2_saving.ipynb #96f4ba21
 import math
 import time
 from collections.abc import Callable
@@ -18,7 +18,8 @@ from ..core.cache import Rows
 from ..core.crawl import Crawl
 from ..core.device import pick_device
 from ..core.distributed import from_leader
-from ..core.inference import measure
+from ..core.inference import contents, features, measure
+from ..core.known import Prototypes, fit_prototypes, prototype_sample
 from ..core.linear import Layer
 from ..core.metrics import accuracy, label_ranks
 from ..core.model import Model, save_model
@@ -29,7 +30,7 @@ from ..core.store import Array, write_json
 from ..core.tables import write_csv
 from .training_set import TrainingSet
 
-# %% ../../nbs/03_train/2_saving.ipynb #25e77bf6
+# %% ../../nbs/03_train/2_saving.ipynb #682d127a
 @dataclass(frozen=True)
 class Trained:
     network: Network
@@ -37,6 +38,14 @@ class Trained:
     seconds: float
     metrics: dict[str, Any] | None = None  # where they are known already
     frozen: bool = False  # whether the backbone is as it was downloaded
+    prototypes: Prototypes | None = None  # where the training rows' features are at hand
+
+
+def _prototypes(crawl: Crawl, model: Model, training_set: TrainingSet, device: torch.device) -> Prototypes:
+    """From about 2,000 of the training rows, or ten a class."""
+    rows, labels = training_set.rows, training_set.targets.labels
+    some = prototype_sample(labels, contents(crawl, rows), max(10, 2000 // len(crawl.classes)))
+    return fit_prototypes(features(crawl, model, rows[some], device)[:], labels[some])
 
 
 def keep_model(
@@ -59,7 +68,7 @@ def keep_model(
 
     def save(folder: Path, trained: Trained) -> Path:
         encoders, targets = crawl.run.folder / "encoders" if trained.frozen else None, training_set.targets
-        save_model(folder, trained.network, crawl.classes, config, encoders)
+        save_model(folder, trained.network, crawl.classes, config | {"has_prototypes": True}, encoders)
         rows = pd.DataFrame({"row": training_set.rows, "class": targets.labels, "weight": targets.weights})
         rows.fillna({"weight": 1.0}).to_parquet(folder / "lesson.parquet")
         write_csv(pd.DataFrame(trained.history), folder / "history.csv")
@@ -70,6 +79,8 @@ def keep_model(
         trained = train(folder, config)
         notes["training_seconds"] = trained.seconds
         saved = from_leader(lambda: save(folder, trained))
+        prototypes = trained.prototypes or _prototypes(crawl, Model(saved), training_set, device)
+        from_leader(lambda: prototypes.save(folder))
         write_json(folder / "metrics.json", trained.metrics or measure(crawl, Model(saved), device))
 
     settings = config | {"training_set": training_set.key}
