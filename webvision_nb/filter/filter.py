@@ -2,15 +2,17 @@
 
 # %% auto #0
 __all__ = ['NEEDS', 'FAULTS', 'Signals', 'SHARE_SOURCES', 'REPORT_LISTS', 'available_signals', 'check_signals', 'default_encoder',
-           'Scoring', 'choose_encoders', 'gather_evidence', 'score_rows', 'deciding_signals', 'published_scores',
-           'choose_signals', 'score_crawl', 'encoder_record', 'last_settings', 'describe_scores', 'check_list',
-           'partial_list']
+           'Scoring', 'choose_encoders', 'gather_evidence', 'score_rows', 'deciding_signals', 'voting_rows',
+           'teaching_rows', 'scoring_features', 'with_decisions', 'publish_with_decisions', 'scoring_clues',
+           'published_scores', 'choose_signals', 'score_crawl', 'encoder_record', 'last_settings', 'encoders_of',
+           'describe_scores', 'check_list', 'partial_list']
 
-# %% ../../nbs/02_filter.ipynb #22f33131
+# %% ../../nbs/02_filter.ipynb #de430423
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,9 +33,11 @@ from ..core.store import Array, check_name, digest
 from ..core.tables import TEXT, read_stored, write_csv
 from ..data.duplicates import original_rows
 from .glosses import class_glosses
+from .learning import Clues, gather_clues, learn_from
 from .overrules import current_overrules, obey
 from .own_signals import Signal, signal_name, stored_signal
 from .pictures import Encoders, default_sample, worth_seeing
+from .pixels import unit_rows
 from .rank import rank_signal
 from .text import TEXT_ENCODER, captions, embed, embedding_match, other_classes, tfidf_match
 from .verdicts import FEATURE_SIGNALS, Evidence, check_signal_names, weigh
@@ -181,24 +185,69 @@ def _with_sample(crawl: Crawl, scoring: Scoring, voting: Array) -> Scoring:
     chosen = worth_seeing(crawl.labels[rows], contents(crawl, rows), first["score"].to_numpy()[rows], count)
     return replace(scoring, encoders=replace(encoders, seen=rows[chosen]))
 
-# %% ../../nbs/02_filter.ipynb #3cef35b2
-def _overruled(crawl: Crawl, scored: Path, decisions: pd.DataFrame, force: bool) -> Path:
-    def build(folder: Path) -> None:
-        table = obey(read_stored(scored / "scores.parquet"), decisions)
-        table.attrs["output"] = folder.stem
-        table.to_parquet(folder / "scores.parquet")
-        write_csv(decisions, folder / "overrules.csv")
+# %% ../../nbs/02_filter.ipynb #0e3ec690
+def voting_rows(crawl: Crawl, every_row: bool) -> Array:
+    return (crawl.training["use"].isin(["train", "val"]) | every_row).to_numpy()
 
-    print(f"Obeying {len(decisions):,} decisions in overrules.csv.")
-    settings = {"scores": scored.name, "decisions": digest(decisions.reset_index().to_numpy().tolist())}
-    return crawl.run.output("scores", settings, obey, build, force=force)
 
-# %% ../../nbs/02_filter.ipynb #c59593ef
+def teaching_rows(crawl: Crawl, voting: Array) -> Array:
+    """Whether a copy is kept says nothing about its label, so only distinct pictures teach."""
+    return voting & (crawl.training["fault"] == "").to_numpy()
+
+
+def scoring_features(encoders: Encoders, scores: pd.DataFrame) -> dict[str, Array]:
+    """The training rows' unit features, as that scoring had them."""
+    sound = (encoders.crawl.training["fault"] == "").to_numpy()
+    if encoders.seen is None and "siglip" in scores and scores.attrs["settings"].get("siglip_sample"):
+        seen = np.flatnonzero(scores["siglip"].notna() & sound)
+        encoders = replace(encoders, seen=seen if len(seen) else None)
+    # Only distinct pictures were encoded. A duplicate takes its original's features, and no other copy's are used.
+    rows = np.flatnonzero(sound)
+    places = np.searchsorted(rows, original_rows(encoders.crawl.training)).clip(max=len(rows) - 1)
+    found = encoders.features(rows, "siglip" in scores)
+    return {name: unit_rows(values, places, encoders.crawl.run.folder) for name, values in found.items()}
+
+
+def with_decisions(
+    crawl: Crawl, scores: pd.DataFrame, decisions: pd.DataFrame, voting: Array, clues: Clues
+) -> pd.DataFrame:
+    teaching = decisions[teaching_rows(crawl, voting)[decisions.index]]
+    return obey(learn_from(scores, clues, teaching, (crawl.training["fault"] == "").to_numpy()), decisions)
+
+
+def publish_with_decisions(
+    crawl: Crawl, scored: Path, clues: Callable[[pd.DataFrame], Clues], name: str | None = None, force: bool = False
+) -> pd.DataFrame:
+    """Publish the scores of the output `scored`, with the run's decisions. `clues` is called only if they are new."""
+    decisions, folder = current_overrules(crawl), scored
+
+    def build(to: Path) -> None:
+        table = read_stored(scored / "scores.parquet")
+        voting = voting_rows(crawl, table.attrs["settings"].get("every_row", False))
+        table = with_decisions(crawl, table, decisions, voting, clues(table))
+        table.attrs["output"] = to.stem
+        table.to_parquet(to / "scores.parquet")
+        write_csv(decisions, to / "overrules.csv")
+
+    if problem := decisions.attrs.get("unmatched"):
+        print(problem)
+    if len(decisions):
+        print(f"Obeying {len(decisions):,} decisions in overrules.csv, and learning from them.")
+        settings = {"scores": scored.name, "decisions": digest(decisions.reset_index().to_numpy().tolist())}
+        folder = crawl.run.output("scores", settings, (build, scoring_clues), build, force=force)
+    crawl.run.publish(folder / "scores.parquet", f"scores/{name}.parquet" if name else "scores.parquet")
+    return read_stored(folder / "scores.parquet")
+
+
+def scoring_clues(encoders: Encoders, scores: pd.DataFrame) -> Clues:
+    return gather_clues(scores, scoring_features(encoders, scores), encoders.crawl.run.folder)
+
+# %% ../../nbs/02_filter.ipynb #cf0b416f
 def published_scores(
     crawl: Crawl, scoring: Scoring, given: dict[str, Any], name: str | None, force: bool, every_row: bool = False
 ) -> pd.DataFrame:
     """Score unless it was done before. `given` is recorded with the scores."""
-    encoders, voting = scoring.encoders, (crawl.training["use"].isin(["train", "val"]) | every_row).to_numpy()
+    encoders, voting = scoring.encoders, voting_rows(crawl, every_row)
     about = given | {name: value for name, value in vars(scoring).items() if name != "encoders"}
     about |= {"crawl": crawl.key, "manifest": crawl.folder.name, "every_row": every_row and crawl.is_noisy("test")}
     about["encoders"] = digest(encoders.pretrained and asdict(encoders.pretrained), getattr(encoders.own, "key", None))
@@ -209,12 +258,8 @@ def published_scores(
         table.attrs |= {"output": folder.stem, "settings": about}
         table.to_parquet(folder / "scores.parquet")
 
-    decisions = current_overrules(crawl)
     folder = crawl.run.output("scores", about, build, build, force=force)
-    if len(decisions):
-        folder = _overruled(crawl, folder, decisions, force)
-    crawl.run.publish(folder / "scores.parquet", f"scores/{name}.parquet" if name else "scores.parquet")
-    return read_stored(folder / "scores.parquet")
+    return publish_with_decisions(crawl, folder, partial(scoring_clues, encoders), name, force)
 
 
 def choose_signals(crawl: Crawl, signals: str | Iterable[str] | None, outside_images: bool = True) -> list[str]:
@@ -227,7 +272,7 @@ def choose_signals(crawl: Crawl, signals: str | Iterable[str] | None, outside_im
         wanted |= {signal for signal in offered if signal != "siglip" or outside_images}
     return [signal for signal in NEEDS if signal in wanted]
 
-# %% ../../nbs/02_filter.ipynb #bba1e7cf
+# %% ../../nbs/02_filter.ipynb #59b42315
 Signals = str | Signal | Iterable[str | Signal | Path] | None
 
 
@@ -305,6 +350,13 @@ def last_settings(crawl: Crawl) -> dict[str, Any]:
     files = {name: crawl.run.folder / file for name, file in about.get("own_signals", {}).items()}
     names = ("encoder", "encoder_size", "text_encoder", "siglip_sample", "wrong_share", "seed")
     return {"signals": [files.get(name, name) for name in about["signals"]]} | {name: about.get(name) for name in names}
+
+
+def encoders_of(crawl: Crawl, scores: pd.DataFrame, device: torch.device) -> Encoders:
+    """The encoders that these scores were made with."""
+    settings = scores.attrs["settings"]
+    source = _own_or_named(crawl, settings["encoder"])
+    return choose_encoders(crawl, source, scores.attrs["signals"], settings.get("encoder_size"), device)
 
 
 SHARE_SOURCES = {
