@@ -156,14 +156,15 @@ function cardButtons(card) {
   const isAccepted = card.decision == "relabel" && card.new_label == card.suggested_label;
   const one = (text, choice, pressed, title) => {
     const chosen = pressed && choice != "relabel" ? "clear" : choice;  // a second press takes it back
-    return button(text, () => inTurn(() => decide(chosen, card)), {ariaPressed: pressed, title, tabIndex: -1});
+    const properties = {className: choice, ariaPressed: pressed, title, tabIndex: -1};
+    return button(text, () => inTurn(() => decide(chosen, card)), properties);
   };
   return make("div", {className: "bar"},
+    card.suggested_label && one(`Accept ${card.suggested_label}`, "accept", isAccepted, "Accept the suggested class (A)"),
     one("Keep", "keep", card.decision == "keep", `Keep as ${card.label} (K)`),
     one("Drop", "drop", card.decision == "drop", "Drop (D)"),
     one("Class…", "relabel", card.decision == "relabel" && !isAccepted, "Choose another class (R)"),
-    one("?", "unsure", card.decision == "unsure", "Unsure (S)"),
-    card.suggested_label && one(`Accept ${card.suggested_label}`, "accept", isAccepted, "Accept the suggested class (A)"));
+    one("?", "unsure", card.decision == "unsure", "Unsure (S)"));
 }
 
 function cardPictures(card, size) {
@@ -179,7 +180,7 @@ function cardWords(card) {
   return [
     make("div", {className: "heading"}, make("b", {}, target && target != label ? `${label} → ${target}` : label), score),
     card.action && make("span", {className: "state"}, describeState(card)),
-    !isDecided && card.reason && make("span", {}, card.reason),
+    !isDecided && card.reason && make("span", {className: "reason", title: card.reason}, card.reason),
     describeTest(card) && make("span", {}, describeTest(card)),
     otherLabels(card),
     make("span", {className: "caption", title: card.caption}, card.caption),

@@ -47,7 +47,8 @@ async function showView() {
   await showRows({rows: [], total: 0});
   if (!GALLERY_TABS.includes(view.tab)) return;
   $("#range").textContent = view.words ? "Searching. The first search loads the text model…" : "Loading…";
-  await showRows(await findRows(), Number(view.at) || 0);
+  const found = await findRows().finally(() => $("#range").textContent = "");
+  await showRows(found, Number(view.at) || 0);
   if (gallery.at) await moveTo(gallery.at);
 }
 

@@ -3,8 +3,10 @@
 # %% auto #0
 __all__ = ['ORDERS', 'MOST_ALIKE', 'stored_scores', 'open_run', 'Review']
 
-# %% ../../nbs/13_review/5_session.ipynb #53492d57
+# %% ../../nbs/13_review/5_session.ipynb #12884af6
+import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -76,7 +78,7 @@ def _stamp(path: Path) -> tuple[int, ...]:
     found = path.stat() if path.exists() else None
     return (found.st_ino, found.st_mtime_ns, found.st_size) if found else ()
 
-# %% ../../nbs/13_review/5_session.ipynb #8546704d
+# %% ../../nbs/13_review/5_session.ipynb #345a39ff
 ORDERS = ("doubt", "lowest", "highest")
 MOST_ALIKE = 500  # rows that a search by likeness returns
 
@@ -128,6 +130,22 @@ class Review:
     @cached_property
     def clues(self) -> Clues:
         return gather_clues(self.verdicts, self.features, self.crawl.run.folder)
+
+    @cached_property
+    def _loader(self) -> threading.Thread:
+        def load() -> None:
+            with suppress(Exception):  # whoever needs the features then meets the same error, and reports it
+                _ = self.clues
+
+        thread = threading.Thread(target=load, daemon=True)
+        thread.start()
+        return thread
+
+    def await_features(self, seconds: float) -> None:
+        """Give up after a while, and leave them loading. If the cache lacks them, that takes as long as the run did."""
+        self._loader.join(seconds)
+        advice = "If they are not in the run's cache, the terminal shows their progress. Browse and decide meanwhile."
+        require(not self._loader.is_alive(), f"The pictures' features are still loading. {advice}")
 
     @cached_property
     def model(self) -> dict[str, Any] | None:
