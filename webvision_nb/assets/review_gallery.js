@@ -212,7 +212,7 @@ function drawCard(card, place) {
 async function drawPage() {
   const cards = await loadCards(rowsOnPage()), first = firstOnPage(), count = gallery.rows.length;
   $("#cards").replaceChildren(...cards.map((card, at) => drawCard(card, first + at)));
-  const cut = count < gallery.total ? `the first ${number(count)} of ` : "";
+  const cut = count < gallery.total ? `the first ${number(count)} of ` : view.words || view.like ? "the nearest " : "";
   $("#range").textContent =
     count ? `${number(first + 1)} to ${number(first + cards.length)} of ${cut}${number(gallery.total)}` : "No pictures here.";
   for (const one of all("#gallery .previous")) one.disabled = !first;

@@ -202,8 +202,8 @@ function drawMatrix({confusion}) {
   }
 
   const heading = scope => at => make("th", {scope, title: data.classes[at]}, make("span", {}, data.classes[at]));
-  $("#matrixNote").textContent = !confusion.length ? "This run did not store the model's answers. Run it again for the confusion matrix."
-    : `Each row is a label, and each column the model's answer. Press a cell to see its pictures.${isWhole ? "" : " Only the most confused classes are drawn."}`;
+  $("#matrixNote").textContent = !confusion.length ? "These are the model's mistakes. This run did not store its answers. Run it again for the confusion matrix."
+    : `The model's mistakes: each row is a label, and each column its answer. Press a cell to see its pictures.${isWhole ? "" : " Only the most confused classes are drawn."}`;
   if (!confusion.length) return;
   $("#matrix").append(make("table", {}, make("tr", {}, make("th", {}), ...shown.map(heading("col"))),
     ...shown.map(row => make("tr", {}, heading("row")(row), ...shown.map(column => cell(row, column))))));

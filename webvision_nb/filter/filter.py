@@ -7,7 +7,7 @@ __all__ = ['NEEDS', 'FAULTS', 'Signals', 'SHARE_SOURCES', 'REPORT_LISTS', 'avail
            'published_scores', 'choose_signals', 'score_crawl', 'encoder_record', 'last_settings', 'encoders_of',
            'describe_scores', 'check_list', 'partial_list']
 
-# %% ../../nbs/02_filter.ipynb #de430423
+# %% ../../nbs/02_filter.ipynb #1773a3a7
 import os
 import re
 from collections.abc import Callable, Collection, Iterable
@@ -34,7 +34,7 @@ from ..core.tables import TEXT, read_stored, write_csv
 from ..data.duplicates import original_rows
 from .glosses import class_glosses
 from .learning import Clues, gather_clues, learn_from
-from .overrules import current_overrules, obey
+from .overrules import current_overrules, obey, read_scores
 from .own_signals import Signal, signal_name, stored_signal
 from .pictures import Encoders, default_sample, worth_seeing
 from .pixels import unit_rows
@@ -185,7 +185,7 @@ def _with_sample(crawl: Crawl, scoring: Scoring, voting: Array) -> Scoring:
     chosen = worth_seeing(crawl.labels[rows], contents(crawl, rows), first["score"].to_numpy()[rows], count)
     return replace(scoring, encoders=replace(encoders, seen=rows[chosen]))
 
-# %% ../../nbs/02_filter.ipynb #0e3ec690
+# %% ../../nbs/02_filter.ipynb #2c83d2af
 def voting_rows(crawl: Crawl, every_row: bool) -> Array:
     return (crawl.training["use"].isin(["train", "val"]) | every_row).to_numpy()
 
@@ -222,7 +222,7 @@ def publish_with_decisions(
     decisions, folder = current_overrules(crawl), scored
 
     def build(to: Path) -> None:
-        table = read_stored(scored / "scores.parquet")
+        table = read_scores(scored)
         voting = voting_rows(crawl, table.attrs["settings"].get("every_row", False))
         table = with_decisions(crawl, table, decisions, voting, clues(table))
         table.attrs["output"] = to.stem
@@ -236,7 +236,7 @@ def publish_with_decisions(
         settings = {"scores": scored.name, "decisions": digest(decisions.reset_index().to_numpy().tolist())}
         folder = crawl.run.output("scores", settings, (build, scoring_clues), build, force=force)
     crawl.run.publish(folder / "scores.parquet", f"scores/{name}.parquet" if name else "scores.parquet")
-    return read_stored(folder / "scores.parquet")
+    return read_scores(folder)
 
 
 def scoring_clues(encoders: Encoders, scores: pd.DataFrame) -> Clues:

@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['DECISIONS', 'current_overrules', 'read_overrules', 'record_decisions', 'record_merge', 'adopt_overrules',
-           'with_current_merges', 'obey', 'first_scoring', 'without_overrules']
+           'with_current_merges', 'obey', 'read_scores', 'first_scoring', 'without_overrules']
 
 # %% ../../nbs/02_filter/17_overrules.ipynb #4ee00531
 from collections.abc import Collection
@@ -100,59 +100,61 @@ def read_overrules(crawl: Crawl, path: Path) -> pd.DataFrame:
         print(problem)
     return decisions
 
-# %% ../../nbs/02_filter/17_overrules.ipynb #c01f886f
+# %% ../../nbs/02_filter/17_overrules.ipynb #f4040636
+def _with_changes(crawl: Crawl, lines: pd.DataFrame, changes: pd.DataFrame) -> pd.DataFrame:
+    found = _matches(crawl, _checked(crawl, lines, _merged_away(crawl, lines), "overrules.csv"))
+    replaced = found["line"][found["row"].isin(changes.index)].unique()
+    # A line with no label may also hold for the picture's other rows, which get lines of their own.
+    others = found[found["line"].isin(replaced) & ~found["row"].isin(changes.index)]
+    added = [others[OVERRULE_COLUMNS], changes[changes["decision"] != "undo"]]
+    return pd.concat([lines.drop(replaced), *added], ignore_index=True).fillna("")
+
+
+def _with_merge(crawl: Crawl, lines: pd.DataFrame, label: str, target: str) -> pd.DataFrame:
+    known = [*crawl.classes, *_merged_away(crawl, lines)]
+    label, target = _as_in(pd.Series([label, target]), known)
+    earlier = _is_about_a_class(lines) & (lines["label"] == label)
+    if not target and label in crawl.classes:
+        return lines[~earlier]
+    if not target:  # until the crawl is read again, this line still says where the class's rows are
+        return lines.assign(decision=lines["decision"].mask(earlier, "undo"))
+    for name in (label, target):
+        choose(name, known, "class to merge:")
+    merges = follow_merges(lines[~earlier & (lines["decision"] == "merge")])
+    require(merges.get(target, target) != label, f"{target} is already part of {label}.")
+    require(len(set(known) - {label, *merges}) > 1, "A classifier needs two classes, so these cannot merge.")
+    line = pd.DataFrame([{"label": label, "decision": "merge", "new_label": target}])
+    return pd.concat([lines[~earlier], line], ignore_index=True).fillna("")
+
+
 def record_decisions(crawl: Crawl, changes: pd.DataFrame) -> None:
     """Add to the run's file. `changes` is indexed by training row, and has `decision` and perhaps the other columns."""
     path, names = overrules_file(crawl.run), crawl.training.loc[changes.index, ["image", "label"]]
     changes = changes.reindex(columns=OVERRULE_COLUMNS, fill_value="").assign(**names)
     changes = _by_row(crawl, changes.reset_index(drop=True), {}, "the decisions")
     with locked(path):
-        lines = read_lines(path)
-        found = _matches(crawl, _checked(crawl, lines, _merged_away(crawl, lines), path.name))
-        replaced = found["line"][found["row"].isin(changes.index)].unique()
-        # A line with no label may also hold for the picture's other rows, which get lines of their own.
-        others = found[found["line"].isin(replaced) & ~found["row"].isin(changes.index)]
-        added = pd.concat([others[OVERRULE_COLUMNS], changes[changes["decision"] != "undo"]])
-        write_csv(pd.concat([lines.drop(replaced), added], ignore_index=True).fillna(""), path)
+        write_csv(_with_changes(crawl, read_lines(path), changes), path)
 
 
 def record_merge(crawl: Crawl, label: str, target: str) -> None:
     """Merge one class into another, or with an empty `target` take that back."""
-    path = overrules_file(crawl.run)
-    with locked(path):
-        lines = read_lines(path)
-        earlier = _is_about_a_class(lines) & (lines["label"] == label)
-        if target:
-            label, target = _check_merge(crawl, lines[~earlier], label, target)
-            line = pd.DataFrame([{"label": label, "decision": "merge", "new_label": target}])
-            lines = pd.concat([lines[~earlier], line], ignore_index=True).fillna("")
-        elif label in crawl.classes:
-            lines = lines[~earlier]
-        else:  # until the crawl is read again, this line still says where the class's rows are
-            lines.loc[earlier, "decision"] = "undo"
-        write_csv(lines, path)
+    with locked(path := overrules_file(crawl.run)):
+        write_csv(_with_merge(crawl, read_lines(path), label, target), path)
 
-
-def _check_merge(crawl: Crawl, lines: pd.DataFrame, label: str, target: str) -> tuple[str, str]:
-    merges = follow_merges(lines[lines["decision"] == "merge"])
-    known = [*crawl.classes, *read_lines(overrules_file(crawl.run)).query("image == ''")["label"]]
-    label, target = (choose(name, known, "class to merge:") for name in _as_in(pd.Series([label, target]), known))
-    require(merges.get(target, target) != label, f"{target} is already part of {label}.")
-    require(len(set(crawl.classes) - {label, *merges}) > 1, "A classifier needs two classes, so these cannot merge.")
-    return label, target
-
-# %% ../../nbs/02_filter/17_overrules.ipynb #e0fa05b8
+# %% ../../nbs/02_filter/17_overrules.ipynb #d9f63eed
 def adopt_overrules(crawl: Crawl, path: str | Path) -> None:
     path, own = Path(path).expanduser(), overrules_file(crawl.run)
-    decisions, lines = read_overrules(crawl, path), read_lines(path)
-    if own.exists():
-        before = own.read_bytes()
-        settings = {"content": digest(before.hex())}
-        crawl.run.output("overrules", settings, adopt_overrules, lambda to: (to / own.name).write_bytes(before))
-    for line in lines[_is_about_a_class(lines)].itertuples():
-        require(line.new_label or line.decision == "undo", f"In {path.name}, merge needs a new_label.")
-        record_merge(crawl, line.label, line.new_label if line.decision == "merge" else "")
-    record_decisions(crawl, decisions)
+    decisions, theirs = read_overrules(crawl, path), read_lines(path)
+    with locked(own):
+        lines = _with_changes(crawl, read_lines(own), decisions)
+        for line in theirs[_is_about_a_class(theirs)].itertuples():
+            require(line.new_label or line.decision == "undo", f"In {path.name}, merge needs a new_label.")
+            lines = _with_merge(crawl, lines, line.label, line.new_label if line.decision == "merge" else "")
+        if own.exists():
+            before = own.read_bytes()
+            settings = {"content": digest(before.hex())}
+            crawl.run.output("overrules", settings, adopt_overrules, lambda to: (to / own.name).write_bytes(before))
+        write_csv(lines, own)
 
 
 def with_current_merges(crawl: Crawl) -> Crawl:
@@ -164,7 +166,7 @@ def with_current_merges(crawl: Crawl) -> Crawl:
     require("data" in crawl.origin, "The merges in overrules.csv have changed. Call load_crawl again.")
     return load_crawl(**crawl.origin | {"run_dir": crawl.origin.get("run_dir", crawl.run.folder)})
 
-# %% ../../nbs/02_filter/17_overrules.ipynb #052aaf5f
+# %% ../../nbs/02_filter/17_overrules.ipynb #347044a9
 def obey(scores: pd.DataFrame, decisions: pd.DataFrame) -> pd.DataFrame:
     decisions = decisions[decisions["decision"] != "unsure"]
     scores, rows, kept = scores.copy(), decisions.index, (decisions["decision"] == "keep").to_numpy(bool)
@@ -180,6 +182,12 @@ def obey(scores: pd.DataFrame, decisions: pd.DataFrame) -> pd.DataFrame:
     return scores
 
 
+def read_scores(folder: Path) -> pd.DataFrame:
+    scores = read_stored(folder / "scores.parquet")
+    scores["relabel"] = scores.get("relabel", False)  # which format 1 lacks
+    return scores
+
+
 def first_scoring(run: Run, output: str) -> Path:
     """The output that holds the same scores as the one named, but from before any decision."""
     settings = read_json(run.folder / "outputs" / output / "record.json")["settings"]
@@ -190,7 +198,7 @@ def without_overrules(run: Run, scores: pd.DataFrame) -> pd.DataFrame:
     """The filter's own verdicts: the decided rows as they were scored, and the others as they are."""
     if "overruled" not in scores:
         return scores
-    first = read_stored(first_scoring(run, scores.attrs["output"]) / "scores.parquet")
+    first = read_scores(first_scoring(run, scores.attrs["output"]))
     verdicts = pd.concat([scores[~scores["overruled"]][first.columns], first[scores["overruled"]]]).sort_index()
     verdicts.attrs = scores.attrs
     return verdicts
