@@ -41,6 +41,7 @@ quality: install
 		$(MEASURE) -p data $(DATA)/$$name -p suite quality,recipe || exit; done
 	for name in cifar10n_random1_10k cifar10n_aggre_10k landmarks small/pair small/scrape small/nested; do \
 		$(MEASURE) -p data $(DATA)/$$name -p suite quality || exit; done
+	for name in flickr10 cifar100n_8k; do $(MEASURE) -p data $(DATA)/$$name -p suite review || exit; done
 	$(MEASURE) -p data $(DATA)/flickr10 -p suite constants -p others "$(foreach name,$(OTHER_SETS),$(DATA)/$(name),)"
 
 speed: export MALLOC_TRIM_THRESHOLD_ = 1073741824
@@ -51,6 +52,7 @@ speed: install
 	$(MEASURE) -p data $(DATA)/cifar10n_worst_10k -p only cifar
 	$(MEASURE) -p data $(DATA)/landmarks -p rounds 1
 	$(MEASURE) -p only again
+	$(MEASURE) -p data $(DATA)/flickr10 -p suite review_speed
 	$(MEASURE) -p suite scale
 	for rows in 20000 200000; do $(MEASURE) -p suite scale -p only filter,cleanlab,copies -p rows $$rows || exit; done
 

@@ -102,6 +102,26 @@ def scale():
     return pd.DataFrame(shown | {"GB": table["peak_gb"].map("{:.1f}".format), "Found": found})
 
 
+def review():
+    names = {"without learning": "Without learning", "cleanlab's order": "cleanlab's order"}
+    lines = []
+    for (data, budget), rows in results("review").groupby(["data", "budget"], sort=False):
+        rows = rows.set_index("method")
+        line = {"Data": f"`{data}`", "Stopped after": budget, "Wrong verdicts": rows["wrong_before"]["webvision_nb"]}
+        for method, title in (OURS | names | {"cleanlab alone": "cleanlab alone"}).items():
+            row = rows.loc[method]
+            line[title] = f"{row['removed']:.0%}" + (f" of {row['wrong_before']}" if "alone" in method else "")
+        shown = rows["shown"][["webvision_nb", "cleanlab's order"]]
+        lines.append(line | {"Pictures shown: ours, cleanlab's": ", ".join(map(str, shown))})
+    return pd.DataFrame(lines)
+
+
+def review_speed():
+    table = results("review_speed")
+    seconds = table.pivot(index="step", columns="rows", values="seconds").reindex(table["step"].unique())
+    return seconds.map("{:.2f}".format).rename(columns="{:,} rows".format).reset_index(names="Seconds to")
+
+
 TABLES = STUDY_TABLES | {
     "headline": lambda: by_method("recipe", accuracy, CLASSIFIERS),
     "recipe": lambda: by_method(
@@ -120,6 +140,8 @@ TABLES = STUDY_TABLES | {
         "quality", lambda row: f"{row['dropped']:.1%}", FILTERS, lambda row: not row["wrong"] + row["right"]
     ),
     "left_out": left_out,
+    "review": review,
+    "review_speed": review_speed,
     "speed": speed,
     "second_runs": second_runs,
     "scale": scale,

@@ -207,7 +207,7 @@ def test_overrules_as_people_type_them(text, problem, tmp_path):
             read_overrules(crawl, tmp_path / "mine.csv")
     else:
         assert read_overrules(crawl, tmp_path / "mine.csv").to_numpy().tolist() == [
-            ["img/1.png", "dog", "relabel", "cat"]
+            ["img/1.png", "dog", "relabel", "cat", ""]
         ]
 
 

@@ -2,9 +2,9 @@
 
 # %% auto #0
 __all__ = ['COMMON', 'SCHEDULE', 'run_phases', 'run_team', 'run_pipeline', 'clean', 'predict', 'evaluate', 'export',
-           'copy_notebooks', 'make_parser', 'main']
+           'review_command', 'copy_notebooks', 'make_parser', 'main']
 
-# %% ../nbs/cli.ipynb #80687359
+# %% ../nbs/cli.ipynb #33be95b6
 import argparse
 import re
 import shlex
@@ -12,7 +12,7 @@ import shutil
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -70,7 +70,7 @@ def run_team(arguments: argparse.Namespace, run_dir: Path) -> list[str]:
     run_notebook("07_challenge", run_dir, _picked(arguments, f"{COMMON} {SCHEDULE}") | chosen)
     return [f"ensembles/{entry.replace('/', '-')}" for entry in entries]
 
-# %% ../nbs/cli.ipynb #7424bc47
+# %% ../nbs/cli.ipynb #21462f02
 def _refuse(arguments: argparse.Namespace, names: str, reason: str) -> None:
     for name, value in _picked(arguments, names).items():
         require(value is None, f"--{name} {reason}.")
@@ -114,7 +114,11 @@ def run_pipeline(arguments: argparse.Namespace) -> None:
     for place in places:
         metrics = read_json(run_dir / place / "metrics.json")
         print(f"{place:<45} test top-1 {metrics['top1']:.1%}, by class {metrics['top1_class']:.1%}")
-    figures = f"Figures are in {run_dir / 'notebooks'}" if places else f"Open {run_dir / 'report.html'}"
+    figures = (
+        f"Figures are in {run_dir / 'notebooks'}"
+        if places
+        else f"Open {run_dir / 'report.html'}, or: webvision review {shlex.quote(str(run_dir))}"
+    )
     print(f"Done in {(time.perf_counter() - start) / 60:.1f} minutes. {figures}.")
     print(f"Next: webvision predict {shlex.quote(str(run_dir))} IMAGES --out predictions.csv")
 
@@ -135,7 +139,7 @@ def clean(arguments: argparse.Namespace) -> None:
     run_dir = shlex.quote(str(arguments.run_dir or default_run_dir(arguments.data)))
     print(f"Next: webvision review {run_dir}, or webvision export {run_dir} clean/")
 
-# %% ../nbs/cli.ipynb #f204c1ef
+# %% ../nbs/cli.ipynb #c1f861b5
 def predict(arguments: argparse.Namespace) -> int:
     from webvision_nb.core.distributed import use_devices
     from webvision_nb.core.tables import write_csv
@@ -200,6 +204,15 @@ def export(arguments: argparse.Namespace) -> None:
         print(f"Wrote {export_data(arguments.run_dir, out):,} rows to {out}.")
 
 
+def review_command(arguments: argparse.Namespace) -> None:
+    from webvision_nb.review.review import review_run
+
+    with review_run(arguments.run_dir, port=arguments.port, device=arguments.device) as server:
+        print(f"Open {server.url}\nEach decision is saved at once. Ctrl-C stops the server.", flush=True)
+        with suppress(KeyboardInterrupt):
+            server.wait()
+
+
 def copy_notebooks(arguments: argparse.Namespace) -> None:
     source, target = notebook_folder(), Path(arguments.folder)
     names = [path.relative_to(source) for path in notebook_files(source)]
@@ -211,7 +224,7 @@ def copy_notebooks(arguments: argparse.Namespace) -> None:
             shutil.copyfile(source / name, target / name)
     print(f"Copied {len(names)} notebooks to {target}. Start with 01_data.ipynb.")
 
-# %% ../nbs/cli.ipynb #f2b35eb3
+# %% ../nbs/cli.ipynb #5e1af409
 def _add_data_options(command: argparse.ArgumentParser) -> None:
     command.add_argument("data", help="a folder, table or archive; or demo, cifar10 or cifar10n-worst")
     command.add_argument("--columns", help="your column names, such as image=photo,label=breed")
@@ -225,7 +238,9 @@ def _add_data_options(command: argparse.ArgumentParser) -> None:
 def _add_cleaning_options(command: argparse.ArgumentParser) -> None:
     _add_data_options(command)
     command.add_argument("--run-dir", help="where results go (default: runs/<name of the data>)")
-    command.add_argument("--overrules", metavar="CSV", help="decisions saved from report.html")
+    command.add_argument(
+        "--overrules", metavar="CSV", help="decisions saved from report.html, which add to the run's own"
+    )
     command.add_argument("--encoder", help="the encoder that judges labels beside SigLIP 2 (default: DINOv2-small)")
     command.add_argument("--signals", help="score with these only, such as text,rank")
     command.add_argument("--force", action="store_true", help="make the results again, though nothing has changed")
@@ -275,6 +290,10 @@ def make_parser() -> argparse.ArgumentParser:
     _add_cleaning_options(sift)
     sift.add_argument("--wrong-share", type=float, help="of the labels, such as 0.3 (default: estimated)")
 
+    look = add("review", review_command, "see every picture of a run in the browser, and decide about it")
+    look.add_argument("run_dir", help="a run folder that holds scores")
+    look.add_argument("--port", type=int, default=0, help="default: any free one")
+
     guess = add("predict", predict, "classify images with the latest result of a run")
     measure = add("evaluate", evaluate, "measure a saved model on labelled data")
     for command in (guess, measure):
@@ -286,7 +305,7 @@ def make_parser() -> argparse.ArgumentParser:
     _add_data_options(measure)
     measure.add_argument("--split", help="train, val, test or all (default: test, or else val, or else all)")
     measure.add_argument("--out", metavar="FOLDER", help="default: evaluations/<model>-on-<data>")
-    for command in (run, sift, guess, measure):
+    for command in (run, sift, look, guess, measure):
         command.add_argument("--device", default="auto", help="auto (default), cpu, cuda or cuda:1")
     for command in (run, sift, guess):
         command.add_argument("--devices", type=int, default=1, help="how many GPUs of this machine to use")

@@ -165,7 +165,7 @@ def crop_features(network: Network, pixels: Tensor, mirror: bool = False, quick:
     with memory_advice("Test with fewer views, or a smaller image_size."), autocast(pixels.device, on_cpu=quick):
         return network.features(batch).float().unflatten(0, (len(pixels), -1))
 
-# %% ../../nbs/core/model.ipynb #cb9d24c3
+# %% ../../nbs/core/model.ipynb #6a45d416
 CLEAR = 3.0
 
 
@@ -200,7 +200,7 @@ class Predictor:
     ) -> Iterator[tuple[list[Array], list[Array]]]:
         """Batch by batch: images × classes for each model, and a margin for each model that has prototypes."""
         for pixels in view_batches(sources, self.view, self.device, failed):
-            scores, margins = {}, []
+            scores, margins = dict[int, Tensor](), []
             for key in self.backbones:
                 features = self._features(key, pixels[:, :1] if self.view.lazy else pixels)
                 found = self._score(key, features)

@@ -57,11 +57,11 @@ class ExactLinear(nn.Module):
         assert self.weight is not None
         return F.linear(inputs.contiguous().to_mkldnn(), self.weight, self.bias).to_dense()
 
-# %% ../../nbs/core/quick.ipynb #8638da27
+# %% ../../nbs/core/quick.ipynb #4124fa10
 WIDE, LEAST_COSINE = 512, 0.99
 
 
-def _swap_layers(transformer: Any, change: Callable[[nn.Linear], nn.Module]) -> list[tuple[nn.Module, str, nn.Module]]:
+def _swap_layers(transformer: Any, change: Callable[[nn.Linear], nn.Module]) -> list[tuple[Any, Any, nn.Linear]]:
     """Returns what was replaced, and where."""
     parts = [part for part in transformer.blocks.modules() if type(part) in (Attention, Mlp)]
     found = [(part, name, layer) for part in parts for name, layer in part.named_children() if type(layer) is nn.Linear]
@@ -94,7 +94,8 @@ def for_inference(network: Network, device: torch.device, quick: bool) -> Networ
     """Make a network ready to run, and no longer fit to train or save. With `quick` a CPU may round."""
     network.place(device).eval()
     if device.type == "cpu" and torch.cpu.get_capabilities().get("avx2") and torch.backends.mkldnn.is_available():
-        for transformer in [part for part in network.modules() if type(part) is VisionTransformer]:
+        transformers: list[Any] = [part for part in network.modules() if type(part) is VisionTransformer]
+        for transformer in transformers:
             if not quick:
                 _swap_layers(transformer, ExactLinear)
             elif transformer.embed_dim >= WIDE or precision(device) == torch.float32:

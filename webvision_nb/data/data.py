@@ -4,7 +4,7 @@
 __all__ = ['check_data', 'list_rows', 'add_stamps', 'check_images', 'stop_if_mostly_rejected', 'assign_uses', 'hash_table',
            'load_crawl', 'describe_crawl']
 
-# %% ../../nbs/01_data.ipynb #ca7e108a
+# %% ../../nbs/01_data.ipynb #67198f8c
 import os
 import stat
 import time
@@ -32,6 +32,7 @@ from .files import left_out, list_files, unlisted
 from .folders import Reading
 from .labels import drop_garbled_text, read_classes, set_problem, tidy
 from .layouts import LAYOUTS, read_layout
+from .merges import current_merges, merge_labels
 from .webvision import held_out_list, is_webvision, list_webvision
 
 # %% ../../nbs/01_data.ipynb #7e10a68a
@@ -239,7 +240,7 @@ def _build(
     key = digest(hash_table(manifest[["content", "label", "use"]]), classes["label"].tolist())
     write_json(folder / "crawl.json", {"key": key})
 
-# %% ../../nbs/01_data.ipynb #d8252a25
+# %% ../../nbs/01_data.ipynb #82ba1497
 def hash_table(table: pd.DataFrame) -> str:
     return digest(list(table.columns), pd.util.hash_pandas_object(table, index=False).to_numpy())
 
@@ -275,6 +276,7 @@ def load_crawl(
     lacking = [theirs for ours, theirs in names.items() if ours not in reading.rows]
     require(not lacking, f"columns names {lacking}, which the crawl does not have. It has {', '.join(reading.rows)}.")
     rows, classes = tidy(reading.rows, classes)
+    rows["label"] = merge_labels(rows["label"], current_merges(run))
     left, has_images = pd.concat([reading.left, drop_garbled_text(rows)]), add_stamps(rows)
     options = {"subset": subset, "layout": layout, "images": images and storable(str(images))}
     folder = run.output(

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['cleaned_rows', 'describe_actions', 'command_for', 'Cleaned', 'clean_crawl']
 
-# %% ../../nbs/11_recipe/6_clean.ipynb #7e2d41dc
+# %% ../../nbs/11_recipe/6_clean.ipynb #9ba92f97
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,7 @@ from ..core.crawl import Crawl
 from ..core.distributed import from_leader
 from ..core.presets import Options
 from ..filter.filter import score_crawl
-from ..filter.overrules import adopt_overrules
+from ..filter.overrules import adopt_overrules, with_current_merges
 from ..review.report import write_report
 
 # %% ../../nbs/11_recipe/6_clean.ipynb #3f069134
@@ -46,7 +46,7 @@ def command_for(command: str, crawl: Crawl, settings: dict[str, Any]) -> str:
             )
     return shlex.join(words)
 
-# %% ../../nbs/11_recipe/6_clean.ipynb #906fb13f
+# %% ../../nbs/11_recipe/6_clean.ipynb #55972ece
 @dataclass(frozen=True)
 class Cleaned:
     cleaned: pd.DataFrame  # each training row's `action`, `new_label`, `score` and `reason`
@@ -77,6 +77,7 @@ def clean_crawl(
     """
     if overrules:
         from_leader(lambda: adopt_overrules(crawl, overrules))
+    crawl = with_current_merges(crawl)
     given: dict[str, Any] = {"signals": signals, "encoder": encoder, "wrong_share": wrong_share}
     scores = score_crawl(crawl, every_row=True, device=device, force=force, **given)
     cleaned, settings = cleaned_rows(scores), {"scores": scores.attrs["output"]}

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['cleaned_table', 'folder_names', 'export_data']
 
-# %% ../../nbs/11_recipe/5_export.ipynb #6dc54928
+# %% ../../nbs/11_recipe/5_export.ipynb #29c0a1c5
 import io
 import json
 import os
@@ -18,10 +18,23 @@ from ..core.cache import key_of
 from ..core.crawl import Sources
 from ..core.images import ImageError, decode, identify, read_bytes
 from ..core.params import UserError, require
-from ..core.store import atomic, new_folder, progress
+from ..core.store import Run, atomic, new_folder, progress
 from ..core.tables import TEXT, read_stored, write_csv
+from ..data.merges import current_merges, merge_labels, overrules_file
+from ..filter.overrules import first_scoring
+from ..review.session import present_scores
 
-# %% ../../nbs/11_recipe/5_export.ipynb #20b08ba7
+# %% ../../nbs/11_recipe/5_export.ipynb #9fcf238a
+def _as_reviewed(run: Run, scores: pd.DataFrame, new_labels: pd.Series) -> tuple[pd.DataFrame, pd.Series]:
+    """The scores and new labels as the review page shows them."""
+    present, cleaned = present_scores(run.folder), run.folder / "cleaned.parquet"
+    if "relabel" not in scores:  # format 1, in which only cleaned.parquet has the recipe's new labels
+        return present, present["suggested_label"].where(present["overruled"], new_labels)
+    source = read_stored(cleaned, ["action"]).attrs["scores"] if cleaned.is_file() else None
+    relabels = bool(source and first_scoring(run, source) == first_scoring(run, scores.attrs["output"]))
+    return present, present["suggested_label"].where(present["relabel"] & (present["overruled"] | relabels))
+
+
 def cleaned_table(run_dir: Path) -> pd.DataFrame:
     require((run_dir / "scores.parquet").is_file(), f"{run_dir} holds no scores yet. Make them with `webvision run`.")
     rows, scores = (read_stored(run_dir / f"{name}.parquet") for name in ("manifest", "scores"))
@@ -37,7 +50,11 @@ def cleaned_table(run_dir: Path) -> pd.DataFrame:
     if (run_dir / "cleaned.parquet").is_file():
         cleaned = read_stored(run_dir / "cleaned.parquet")
         new_labels = cleaned["new_label"] if cleaned.attrs["scores"] == scores.attrs["output"] else new_labels
-    rows = rows.assign(original_label=rows["label"], label=new_labels.reindex(rows.index).fillna(rows["label"]))
+    run = Run(run_dir)
+    if overrules_file(run).exists():
+        scores, new_labels = _as_reviewed(run, scores, new_labels)
+    labels = merge_labels(new_labels.reindex(rows.index).fillna(rows["label"]), current_merges(run))
+    rows = rows.assign(original_label=rows["label"], label=labels)
     wanted = (scores["keep"] | new_labels.notna()).reindex(rows.index, fill_value=True) & (rows["label"] != "")
     # Relabelling can land a picture in a class that already has it.
     moved = rows["label"] != rows["original_label"]

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['SMALL', 'Cleaning', 'Result', 'run_recipe', 'describe_result']
 
-# %% ../../nbs/11_recipe.ipynb #f498126e
+# %% ../../nbs/11_recipe.ipynb #bc857a21
 import time
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -29,8 +29,10 @@ from webvision_nb.filter.filter import (
     encoder_record,
     published_scores,
     score_rows,
+    scoring_clues,
+    with_decisions,
 )
-from ..filter.overrules import adopt_overrules, current_overrules, obey
+from ..filter.overrules import adopt_overrules, current_overrules, with_current_merges
 from ..filter.pictures import Encoders
 from .budget import Plan, default_plan, describe_plan, timed_plan, timing
 from webvision_nb.recipe.candidates import (
@@ -55,7 +57,7 @@ from webvision_nb.recipe.validation import (
 from ..review.report import write_report
 from ..train.training_set import choose_training_set
 
-# %% ../../nbs/11_recipe.ipynb #439db39f
+# %% ../../nbs/11_recipe.ipynb #8b0a76c3
 @dataclass(frozen=True)
 class Cleaning:
     scoring: Scoring
@@ -66,8 +68,11 @@ class Cleaning:
         """The scores that those rows would get if they were the whole crawl."""
         crawl = self.scoring.encoders.crawl
         scoring = replace(self.scoring, signals=deciding_signals(self.scoring.signals))
-        scores = score_rows(crawl, scoring, crawl.training.index.isin(rows), others=False)
-        return obey(scores, decisions) if len(decisions := current_overrules(crawl)) else scores
+        voting, decisions = crawl.training.index.isin(rows), current_overrules(crawl)
+        scores = score_rows(crawl, scoring, voting, others=False)
+        if decisions.empty:
+            return scores
+        return with_decisions(crawl, scores, decisions, voting, scoring_clues(scoring.encoders, scores))
 
 
 def _clean(crawl: Crawl, plan: Plan, options: Options) -> Cleaning:
@@ -202,7 +207,7 @@ class Result:
     tested: pd.DataFrame  # by row of the manifest: the `rank` of its label, so 0 is a hit, and the `confidence`
     report: Path
 
-# %% ../../nbs/11_recipe.ipynb #1a7a8eae
+# %% ../../nbs/11_recipe.ipynb #12480ff6
 def run_recipe(
     crawl: Crawl,
     model: str | None = None,
@@ -233,6 +238,7 @@ def run_recipe(
     crawl.require_images()
     if overrules:
         from_leader(lambda: adopt_overrules(crawl, overrules))
+    crawl = with_current_merges(crawl)
     plan, expected = timed_plan(
         crawl, default_plan(crawl, model, pretrained, encoder, signals, chosen, small), minutes, chosen
     )
@@ -256,7 +262,7 @@ def run_recipe(
     given = {"model": model, "pretrained": pretrained, "encoder": encoder, "minutes": minutes, "signals": signals}
     given["small"] = small or None
     command = command_for("run", crawl, given | asdict(replace(chosen, force=False, publish=True)))
-    report = write_report(crawl, folder, kept, cleaning.scores, command)
+    report = write_report(crawl, cleaning.scores, command, folder)
     tried, cleaned, tested = (read_stored(folder / f"{n}.parquet") for n in ("candidates", "cleaned", "tested"))
     return Result(crawl.run.folder / "models" / name, tried, cleaned, cleaning.scores.attrs["findings"], tested, report)
 
