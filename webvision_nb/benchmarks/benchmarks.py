@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['BENCHMARKS', 'ON_REQUEST', 'require_peer', 'speed_suite']
 
-# %% ../../nbs/12_benchmarks.ipynb #acb11066
+# %% ../../nbs/12_benchmarks.ipynb #7cd24c21
 from collections.abc import Iterable
 from importlib.util import find_spec
 from typing import Any
@@ -13,6 +13,7 @@ import pandas as pd
 from .reading_speed import time_checks, time_inference, time_second_runs
 from .speed import time_loader, time_refit, time_ten_crops, time_text
 from .training_speed import time_to_accuracy, time_training
+from .waiting import time_encoding, time_whole_run
 from ..core.crawl import Crawl
 from ..core.device import pick_device
 from ..core.params import as_list, choose, require
@@ -20,9 +21,9 @@ from ..filter.filter import available_signals
 from ..train.train import train_model
 
 BENCHMARKS = ("loader", "text", "crops", "refit", "inference", "checks")
-ON_REQUEST = ("training", "cifar", "accuracy", "again")  # each takes long on a CPU
+ON_REQUEST = ("encoding", "run", "training", "cifar", "accuracy", "again")  # each takes long on a CPU
 
-# %% ../../nbs/12_benchmarks.ipynb #ee6a3f14
+# %% ../../nbs/12_benchmarks.ipynb #df51071e
 def require_peer(module: str) -> None:
     require(find_spec(module), f'This benchmark needs {module}. Install the peers with pip install ".[dev]".')
 
@@ -56,6 +57,11 @@ def speed_suite(
         rows += time_training(crawl, "CIFAR-sized", device, images)
     if "accuracy" in wanted:
         rows += time_to_accuracy(crawl, device)
+    if "encoding" in wanted:
+        rows += time_encoding(crawl, device, images, rounds)
+    if "run" in wanted:
+        require_peer("cleanlab")
+        rows += time_whole_run(crawl, device)
     if "again" in wanted:
         rows += time_second_runs(crawl, device)
     return pd.DataFrame(rows)

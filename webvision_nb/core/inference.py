@@ -4,7 +4,7 @@
 __all__ = ['numbered', 'contents', 'check_members', 'predictions', 'measure', 'likeliest', 'pixel_features', 'quick_encoder',
            'features', 'sentence_features']
 
-# %% ../../nbs/core/inference.ipynb #df4fb3a8
+# %% ../../nbs/core/inference.ipynb #92c203bd
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from functools import lru_cache
@@ -20,7 +20,7 @@ from .crawl import Crawl
 from .encoders import encoder_architecture
 from .loader import View, view_batches
 from .metrics import accuracy, read_out
-from .model import Model, Predictor, by_crops, crop_features, view_of
+from .model import Model, Predictor, by_crops, crop_features, each_batch, view_of
 from .networks import Architecture, Network
 from .params import require
 from .quick import for_inference
@@ -111,7 +111,7 @@ def pixel_features(pixels: Tensor) -> Tensor:
     parts = [F.adaptive_avg_pool2d(edges, 7).sqrt(), F.adaptive_avg_pool2d(images, 7)]
     return torch.cat([F.normalize(part.flatten(1)) for part in parts], dim=1)
 
-# %% ../../nbs/core/inference.ipynb #b102ffc4
+# %% ../../nbs/core/inference.ipynb #ee7e9766
 @lru_cache(2)
 def quick_encoder(architecture: Architecture, device: torch.device) -> Network:
     return for_inference(Network(architecture, 0, pretrained=True), device, quick=True)
@@ -128,7 +128,7 @@ def features(crawl: Crawl, encoder: Model | Architecture | str, rows: Array, dev
     else:
         view, identity = View(28, 1.0), [encoder]
 
-    def encode(batches: Iterable[Tensor]) -> Iterator[Tensor]:
+    def encode(batches: Iterable[Tensor], count: int) -> Iterator[Tensor]:
         if isinstance(encoder, str):
             return map(pixel_features, batches)
         saved = isinstance(encoder, Model)
@@ -136,10 +136,10 @@ def features(crawl: Crawl, encoder: Model | Architecture | str, rows: Array, dev
             network = for_inference(encoder.network(device), device, quick=False)
         else:
             network = quick_encoder(encoder, device)
-        return (crop_features(network, pixels, quick=not saved)[:, 0] for pixels in batches)
+        return each_batch(lambda pixels: crop_features(network, pixels, quick=not saved)[:, 0], batches, count, device)
 
     def compute(positions: Array, _: list[int]) -> Batches:
-        found = encode(view_batches(crawl.sources(rows[positions]), view, device))
+        found = encode(view_batches(crawl.sources(rows[positions]), view, device), len(positions))
         return numbered(positions, ([vectors.cpu().numpy()] for vectors in found))
 
     folder = cache_folder(crawl.run, "features", [identity, asdict(view)], features)

@@ -71,14 +71,15 @@ class Candidate:
     def outcomes(self, head: Head, rows: Array) -> list[pd.DataFrame]:
         return [outcomes(logits, self.encoders.crawl.labels[some], some) for some, logits in self.logits(head, rows)]
 
-# %% ../../nbs/11_recipe/4_candidates.ipynb #0226b6f5
+# %% ../../nbs/11_recipe/4_candidates.ipynb #76ad76a7
 def measure_candidates(
     candidates: Sequence[Candidate],
     scores: pd.DataFrame,
     splits: Sequence[Split],
     scores_from: Callable[[Array], pd.DataFrame],
+    only: Sequence[Candidate] | None = None,
 ) -> tuple[dict[str, Head], dict[str, pd.DataFrame]]:
-    """Each candidate's head on every row, and its outcome for each measured row."""
+    """Each candidate's head on every row, and its outcome for each measured row. `only` limits the splits to some."""
     crawl = candidates[0].encoders.crawl
     given = np.flatnonzero((crawl.manifest["split"] != "train") & crawl.manifest["use"].isin(["val", "test"]))
     heads: dict[str, Head] = {}
@@ -87,7 +88,7 @@ def measure_candidates(
     found = {one.name: one.outcomes(heads[one.name], given) if len(given) else [] for one in candidates}
     for split in progress(splits, "Cross-validating"):
         unswayed, fitted = scores_from(split.fitted), dict[str, Head]()
-        for one in candidates:
+        for one in only or candidates:
             found[one.name] += one.outcomes(one.fit(split.fitted, unswayed, fitted), split.measured)
     return heads, {name: pd.concat(parts).sort_index() for name, parts in found.items()}
 

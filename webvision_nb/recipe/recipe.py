@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['SMALL', 'Cleaning', 'Result', 'run_recipe', 'describe_result']
 
-# %% ../../nbs/11_recipe.ipynb #bc857a21
+# %% ../../nbs/11_recipe.ipynb #283aa754
 import time
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -51,6 +51,7 @@ from webvision_nb.recipe.validation import (
     clearly_lower,
     cross_validates,
     five_folds,
+    has_own_test,
     held_out_split,
     mistake_table,
 )
@@ -141,7 +142,7 @@ def _trained_candidate(
     # From scratch the head's backbone has learnt from the dropped rows, so it is never kept.
     return replace(trained, temperature=temperature), not plan.pretrained or clearly_lower(after, before, labels)
 
-# %% ../../nbs/11_recipe.ipynb #2958bfe8
+# %% ../../nbs/11_recipe.ipynb #db2ec395
 def _candidate_table(
     crawl: Crawl, tested: dict[str, pd.DataFrame], keep: pd.Series, chosen: str, control: str
 ) -> pd.DataFrame:
@@ -183,7 +184,9 @@ def _build_recipe(folder: Path, crawl: Crawl, plan: Plan, cleaning: Cleaning, op
         heads, found = measure_candidates(candidates, scores, five_folds(crawl), cleaning.scores_from)
         tested, validated = found, found[chosen.name]
     else:
-        heads, found = measure_candidates(candidates, scores, held_out_split(crawl), lambda _: scores)
+        # Beside the user's test rows, held-out rows only give the kept model its validation figure.
+        only = [chosen] if has_own_test(crawl) else None
+        heads, found = measure_candidates(candidates, scores, held_out_split(crawl), lambda _: scores, only)
         tested = {name: table[table.index.isin(crawl.rows("test"))] for name, table in found.items()}
         validated = found[chosen.name].drop(tested[chosen.name].index)
     metrics = accuracy_on(crawl, tested[chosen.name]) | {"pretrained": plan.pretrained, "cross_validated": folded}
@@ -266,7 +269,7 @@ def run_recipe(
     tried, cleaned, tested = (read_stored(folder / f"{n}.parquet") for n in ("candidates", "cleaned", "tested"))
     return Result(crawl.run.folder / "models" / name, tried, cleaned, cleaning.scores.attrs["findings"], tested, report)
 
-# %% ../../nbs/11_recipe.ipynb #60cab27b
+# %% ../../nbs/11_recipe.ipynb #61196832
 def describe_result(result: Result) -> str:
     table, lines = result.candidates, describe_actions(result.cleaned, result.findings)
     best, metrics = table[table["chosen"]].iloc[0], read_json(result.folder / "metrics.json")
@@ -276,7 +279,7 @@ def describe_result(result: Result) -> str:
         f"({best['top1_class_low']:.1%} to {best['top1_class_high']:.1%})."
     )
     size = (
-        f"The model takes {best['megabytes']:,.0f} MB, and predicts {best['per_second']:,.0f} pictures a second here."
+        f"The model takes {best['megabytes']:,.0f} MB, and predicts {best['per_second']:,.1f} pictures a second here."
     )
     lines.insert(-1, size)
     table = table.replace({"candidate": {SMALL: "the model that --small would give"}})
