@@ -38,7 +38,8 @@ OTHER_SETS = cifar100n_8k food50 cats10 birds50 cifar10n_aggre_10k cifar10n_rand
 	small/pair small/scrape small/nested
 quality: install
 	for name in cifar100n_8k food50 cats10 flickr10 birds50 cifar10n_worst_10k; do \
-		$(MEASURE) -p data $(DATA)/$$name -p suite quality,recipe || exit; done
+		$(MEASURE) -p data $(DATA)/$$name -p suite quality,recipe,models || exit; done
+	$(MEASURE) -p data $(DATA)/food50 -p suite models -p others $(DATA)/flickr10,$(DATA)/dishes20
 	for name in cifar10n_random1_10k cifar10n_aggre_10k landmarks small/pair small/scrape small/nested; do \
 		$(MEASURE) -p data $(DATA)/$$name -p suite quality || exit; done
 	for name in flickr10 cifar100n_8k; do $(MEASURE) -p data $(DATA)/$$name -p suite review || exit; done
@@ -51,6 +52,8 @@ speed: install
 	$(MEASURE) -p data $(DATA)/flowers -p only inference,checks -p images 1024
 	$(MEASURE) -p data $(DATA)/cifar10n_worst_10k -p only cifar
 	$(MEASURE) -p data $(DATA)/landmarks -p rounds 1
+	$(MEASURE) -p data $(DATA)/flowers -p only encoding -p images 384 -p rounds 1
+	for name in cats10 food50 flickr10; do $(MEASURE) -p data $(DATA)/$$name -p only run || exit; done
 	$(MEASURE) -p only again
 	$(MEASURE) -p data $(DATA)/flickr10 -p suite review_speed
 	$(MEASURE) -p suite scale

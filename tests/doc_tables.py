@@ -81,6 +81,7 @@ def left_out():
 
 def speed():
     rows = results("speed").dropna(subset="ratio").query("peer != 'our step alone'")
+    rows = rows[~rows["benchmark"].isin(["whole run", "run again with 5% more"])]
     shown = {"Benchmark": rows["benchmark"], "Data": "`" + rows["data"] + "`", "Peer": rows["peer"]}
     rates = {"Ours, a second": rows["ours_per_second"], "Peer's": rows["peer_per_second"], "Ratio": rows["ratio"]}
     return pd.DataFrame(shown | {title: values.map("{:,.1f}".format) for title, values in rates.items()})
@@ -122,6 +123,41 @@ def review_speed():
     return seconds.map("{:.2f}".format).rename(columns="{:,} rows".format).reset_index(names="Seconds to")
 
 
+def models():
+    table, lines = results("models"), []
+    for name, title in (("head, cleaned", "The default"), ("small head, taught", "`--small`")):
+        rows = table[table["candidate"] == name]
+        costs = {"MB": f"{rows['megabytes'].median():.0f}", "Pictures a second": f"{rows['per_second'].median():.0f}"}
+        lines.append({"Model": title, **costs, **{f"`{row['data']}`": accuracy(row) for _, row in rows.iterrows()}})
+    return pd.DataFrame(lines)
+
+
+def known():
+    table = results("known")
+    kinds = "`" + table["pictures"] + "`, " + table["label"].eq("food").map({True: "food", False: "other classes"})
+    table["pictures"] = kinds.mask(table["pictures"] == "own", "its own test rows")
+    table = table.groupby(["data", "pictures"], sort=False)[["rows", "known"]].sum().reset_index()
+    shown = {
+        "Model": "`" + table["data"] + "`",
+        "Pictures": table["pictures"],
+        "Rows": table["rows"].map("{:,}".format),
+    }
+    return pd.DataFrame(shown | {"Accepted as known": (table["known"] / table["rows"]).map("{:.1%}".format)})
+
+
+def waiting():
+    rows = results("speed").query("benchmark in ['whole run', 'run again with 5% more']")
+    lines = []
+    for data, (first, again) in ((data, [row for _, row in found.iterrows()]) for data, found in rows.groupby("data")):
+        line = {
+            "Data": f"`{data}`",
+            "`webvision run` against the script": first["note"],
+            "Ratio": f"{first['ratio']:.1f}",
+        }
+        lines.append(line | {"Again with 5% more": again["note"]})
+    return pd.DataFrame(lines)
+
+
 TABLES = STUDY_TABLES | {
     "headline": lambda: by_method("recipe", accuracy, CLASSIFIERS),
     "recipe": lambda: by_method(
@@ -143,6 +179,9 @@ TABLES = STUDY_TABLES | {
     "review": review,
     "review_speed": review_speed,
     "speed": speed,
+    "waiting": waiting,
+    "models": models,
+    "known": known,
     "second_runs": second_runs,
     "scale": scale,
 }

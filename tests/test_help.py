@@ -31,7 +31,7 @@ def test_every_parameter_is_explained():
         assert set(missing) <= {"self"}, function
 
 
-@pytest.mark.parametrize("path", filter(is_stage, ALL), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", [path for path in ALL if is_stage(path)], ids=lambda path: path.stem)
 def test_papermill_lists_and_explains_every_parameter(path):
     [cell] = (cell for cell in nbformat.read(path, 4).cells if "parameters" in cell.metadata.get("tags", []))
     listed = papermill.inspect_notebook(path)

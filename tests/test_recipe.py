@@ -128,7 +128,7 @@ def test_a_pretrained_model_predicts_as_it_was_measured_and_in_onnx(model, fine_
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == ["cat", "dog"]
     for some in (files, files[:1]):
-        [found] = session.run(None, {"images": classifier.preprocess(some)})
+        [found] = session.run(["probabilities"], {"images": classifier.preprocess(some)})
         assert np.allclose(found, classifier.probabilities(some), atol=1e-4)
     assert b"site-packages" not in (tmp_path / "model.onnx").read_bytes()
 

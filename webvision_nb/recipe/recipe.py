@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['SMALL', 'Cleaning', 'Result', 'run_recipe', 'describe_result']
 
-# %% ../../nbs/11_recipe.ipynb #283aa754
+# %% ../../nbs/11_recipe.ipynb #0a2a9249
 import time
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -34,7 +34,7 @@ from webvision_nb.filter.filter import (
 )
 from ..filter.overrules import adopt_overrules, current_overrules, with_current_merges
 from ..filter.pictures import Encoders
-from .budget import Plan, default_plan, describe_plan, timed_plan, timing
+from .budget import Plan, default_plan, describe_plan, prediction_cost, timed_plan
 from webvision_nb.recipe.candidates import (
     Candidate,
     keep_candidate,
@@ -142,7 +142,7 @@ def _trained_candidate(
     # From scratch the head's backbone has learnt from the dropped rows, so it is never kept.
     return replace(trained, temperature=temperature), not plan.pretrained or clearly_lower(after, before, labels)
 
-# %% ../../nbs/11_recipe.ipynb #db2ec395
+# %% ../../nbs/11_recipe.ipynb #b6fae503
 def _candidate_table(
     crawl: Crawl, tested: dict[str, pd.DataFrame], keep: pd.Series, chosen: str, control: str
 ) -> pd.DataFrame:
@@ -162,7 +162,7 @@ def _costs(candidate: Candidate, head: Head) -> dict[str, float]:
     encoders = candidate.encoders
     parts = [encoders.own.architecture] if isinstance(encoders.own, Model) else encoders.parts
     used = [one for one in parts if one.siglip_shape or candidate.targets != "names"]
-    timings = pd.DataFrame(timing(encoders.crawl.run, one, encoders.device, "predict") for one in used).sum()
+    timings = pd.DataFrame(prediction_cost(encoders.crawl.run, one, encoders.device) for one in used).sum()
     return {"megabytes": 4 * (timings["numbers"] + head.weight.size) / 1e6, "per_second": 1 / timings["seconds"]}
 
 
