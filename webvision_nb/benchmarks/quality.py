@@ -103,7 +103,7 @@ def calibration_error(score: Array, verdicts: Array) -> float:
     gaps = np.bincount((10 * score[judged]).astype(int).clip(max=9), score[judged] - (verdicts[judged] == "right"))
     return float(np.abs(gaps).sum() / max(1, judged.sum()))
 
-# %% ../../nbs/12_benchmarks/4_quality.ipynb #5454c1de
+# %% ../../nbs/12_benchmarks/4_quality.ipynb #accc7804
 def compare_filters(peers: Peers) -> pd.DataFrame:
     """Our score beside its peers and its own best signal. Without `gold.csv`, only the share that each drops."""
     crawl = peers.crawl
@@ -114,6 +114,10 @@ def compare_filters(peers: Peers) -> pd.DataFrame:
         table[0]["calibration"] = calibration_error(score, verdicts)
         best = max(scores.attrs["signals"], key=lambda name: auroc(scores[name], labels, verdicts))
         table.append(_measured("our best signal", scores[best].to_numpy(), None, labels, verdicts) | {"note": best})
+        table += [
+            {"method": f"{name} alone", "auroc": auroc(scores[name], labels, verdicts)}
+            for name in scores.attrs["signals"]
+        ]
     if crawl.has_images:
         tries = peers.cleanlab.values()
         ranking = max((one for one, _ in tries), key=lambda one: auroc(one, labels, verdicts) if judged else 0)
