@@ -26,7 +26,7 @@ def test_run_then_predict_gives_the_measured_accuracy(tiny_data, tmp_path):
     test = pd.read_csv(tiny_data / "test.csv")
     assert main(["predict", str(run), *(str(tiny_data / name) for name in test["image"]), "--out", str(out)]) == 0
     predicted = pd.read_csv(out)
-    assert list(predicted) == ["image", "label", "confidence"]
+    assert list(predicted) == ["image", "label", "confidence", "known"]
     measured = json.loads((run / "ensembles/seresnext/metrics.json").read_text())["top1"]
     assert (predicted["label"] == test["label"]).mean() == pytest.approx(measured)
     assert measured > 0.3

@@ -8,7 +8,7 @@ from sklearn.metrics import roc_auc_score
 
 from webvision_nb import UserError, load_crawl, partial_list, score_crawl, train_model
 from webvision_nb.benchmarks.quality import Peers, compare_filters
-from webvision_nb.core.gold import auroc, signal_table
+from webvision_nb.core.gold import auroc, read_gold, signal_table
 from webvision_nb.core.store import Run
 from webvision_nb.filter.glosses import class_glosses, class_parents, wordnet
 from webvision_nb.filter.text import TEXT_ENCODER, embed
@@ -126,3 +126,14 @@ def test_on_real_captions_the_score_beats_rank(real_data, tmp_path):
     crawl = load_crawl(real_data / "landmarks", tmp_path)
     found = signal_table(crawl, score_crawl(crawl, "tfidf,rank")).set_index("signal")["auroc"]
     assert found["score"] > 0.72 > found["rank"] > 0.58
+
+
+def test_gold_follows_a_label_that_is_respelt_or_merged(tmp_path):
+    table = write_crawl(tmp_path / "data", ["auto", "auto", "car", "ship", "ship"])
+    (tmp_path / "data/classes.csv").write_text("label,merge_into\nauto,car\n")
+    gold = table.assign(
+        label=["auto", "auto", "car", "SHIP", "ship"], verdict=["right", "wrong", "wrong", "Wrong", "right"]
+    )
+    gold.to_csv(tmp_path / "data/gold.csv", index=False)
+    verdicts = read_gold(load_crawl(tmp_path / "data", tmp_path / "run"))
+    assert verdicts.tolist() == ["right", "unclear", "wrong", "wrong", "right"]

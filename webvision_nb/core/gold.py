@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['read_gold', 'auroc', 'f1_of_drops', 'signal_table']
 
-# %% ../../nbs/core/gold.ipynb #7990779d
+# %% ../../nbs/core/gold.ipynb #a4f3b1bc
 import numpy as np
 import pandas as pd
 from sklearn.metrics import f1_score
@@ -11,9 +11,9 @@ from sklearn.metrics import f1_score
 from .crawl import Crawl
 from .params import require
 from .store import Array
-from .tables import read_table, standardise
+from .tables import fold_label, read_table, standardise
 
-# %% ../../nbs/core/gold.ipynb #98a1ec40
+# %% ../../nbs/core/gold.ipynb #380c7df9
 def read_gold(crawl: Crawl) -> pd.Series:
     """Each training row's verdict, which is `unclear` where none is given."""
     rows, path = crawl.training[["image", "label"]], crawl.root / "gold.csv"
@@ -21,8 +21,13 @@ def read_gold(crawl: Crawl) -> pd.Series:
         return pd.Series("unclear", rows.index)
     gold = standardise(read_table(path), {}, path.name)
     require({"image", "label", "verdict"} <= set(gold), "gold.csv needs the columns image, label and verdict.")
-    gold = gold[["image", "label", "verdict"]].drop_duplicates(["image", "label"])
-    return rows.merge(gold, how="left")["verdict"].fillna("unclear").str.lower()
+    spellings, classes = {fold_label(name): name for name in crawl.classes}, set(crawl.classes)
+    labels = gold["label"].map(lambda label: label if label in classes else spellings.get(fold_label(label), ""))
+    gold = gold[["image"]].assign(label=labels, verdict=gold["verdict"].str.lower())
+    verdicts = rows.merge(gold.drop_duplicates(["image", "label"]), how="left")["verdict"]
+    # A label that was merged into another class stays right. One that was wrong may now be either.
+    merged = gold["image"][(gold["label"] == "") & (gold["verdict"] == "right")]
+    return verdicts.mask(verdicts.isna() & rows["image"].isin(merged), "right").fillna("unclear")
 
 # %% ../../nbs/core/gold.ipynb #bf3b54cd
 def auroc(values: Array, labels: Array, verdicts: Array) -> float:
