@@ -30,6 +30,9 @@ def finished(tiny_data, tmp_path_factory):
     twice = table[1:2].assign(label="coat" if table["label"][1] != "coat" else "dress", title="twice")
     crawl = load_crawl(pd.concat([table, twice]), folder, root=tiny_data)
     run_recipe(crawl, "resnet", epochs=3, batch_size=16, signals="probe", **QUICK)
+    # So short a training is sure of nothing, and the tests need some relabelled rows.
+    [recipe] = folder.glob("outputs/recipe-*")
+    report.write_report(crawl, score_crawl(crawl, "probe", **QUICK), "webvision run", recipe)
     return folder
 
 
@@ -241,7 +244,10 @@ def test_answering_learning_and_look_alikes(run, visit):
         assert "0 of 20 answered" in page.inner_text("#status") and not page.locator(f"[data-row='{asked[0]}']").count()
         image = images(page)[0]
         assert images(settled(press(page, "f")))[0] == image and page.is_visible("#alike")
-    assert "Not saved" in settled(press(page, "d")).inner_text("#message") and "You" not in states(page, 1)[0]
+    assert (
+        "Not saved" in settled(press(page, "d", "ArrowLeft", "k")).inner_text("#message")
+        and "You" not in states(page, 1)[0]
+    )
     with review_run(run) as server:
         assert "20 decisions" in visit(server.url).inner_text("#status")
 

@@ -13,6 +13,7 @@ import pandas as pd
 import pytest
 from conftest import QUICK, picture, write_crawl
 from made_up import clouds
+from notebook_tools import NBS, execute, printed
 from sklearn.preprocessing import normalize
 
 from webvision_nb import UserError, export_data, load_crawl, run_recipe, score_arrays, score_crawl
@@ -258,3 +259,8 @@ def test_a_crawl_without_pictures_can_be_reviewed(tmp_path):
     review.decide([(row, "keep" if row < 30 else "drop", "") for row in review.questions().tolist()])
     review.learn()
     assert not review.summary()["can"]["like"] and review.cards([0])[0]["image"] == "0.jpg"
+
+
+def test_the_notebook_shows_the_page(crawl, tmp_path):
+    done = execute(NBS / "13_review.ipynb", tmp_path, run_dir=str(crawl.run.folder))
+    assert "14 training rows" in printed(done) and "<iframe" in done.cells[-1].outputs[0]["data"]["text/html"]

@@ -5,6 +5,7 @@ const PAGE_SIZE = 60;
 const source = new (data.served ? ServerSource : FileSource)(() => catchUp());
 const gallery = {rows: [], total: 0, at: 0, anchor: 0, selected: new Set(), cards: new Map()};
 const undoSteps = [];
+const unconfirmed = new Set(); // for each write that is under way, the changes that undo it
 
 // Whatever the reader does takes its turn, so that keys pressed while a page is loading still hit the right cards.
 let turns = Promise.resolve();
@@ -13,7 +14,7 @@ function inTurn(work) {
   return turns;
 }
 
-const firstOnPage = () => gallery.at - gallery.at % PAGE_SIZE;
+const firstOnPage = () => gallery.at - (gallery.at % PAGE_SIZE);
 const rowsOnPage = () => gallery.rows.slice(firstOnPage(), firstOnPage() + PAGE_SIZE);
 const currentCard = () => gallery.cards.get(gallery.rows[gallery.at]);
 const liveClasses = () => data.classes.filter(name => !Object.hasOwn(data.merges, name));
@@ -40,32 +41,48 @@ const CHOICES = {
   drop: () => ["drop", ""],
   unsure: () => ["unsure", ""],
   clear: () => ["undo", ""],
-  accept: card => card.suggested_label ? ["relabel", card.suggested_label] : [card.action == "kept" ? "keep" : "drop", ""],
+  accept: card =>
+    card.suggested_label ? ["relabel", card.suggested_label] : [card.action == "kept" ? "keep" : "drop", ""],
 };
 
-// The cards change at once, and change back if the decisions could not be written.
-function write(changes) {
-  const before = changes.map(([row]) => gallery.cards.get(row)).map(c => [c.row, c.decision || "undo", c.new_label]);
+function showChanges(changes) {
   for (const [row, decision, new_label] of changes) {
-    Object.assign(gallery.cards.get(row), {decision: decision == "undo" ? "" : decision, new_label});
+    Object.assign(gallery.cards.get(row) ?? {}, {decision: decision == "undo" ? "" : decision, new_label});
   }
-  source.decide(changes).then(refreshSummarySoon, error => inTurn(async () => {
-    for (const [row, decision, new_label] of before) {
-      Object.assign(gallery.cards.get(row) ?? {}, {decision: decision == "undo" ? "" : decision, new_label});
-    }
-    redrawCards();
-    await catchUpNow().catch(() => {});
-    say(`Not saved. ${error.message}`, true);
-  }));
   redrawCards();
+}
+
+async function takeBack(error) {
+  [...unconfirmed].reverse().forEach(showChanges);
+  unconfirmed.clear();
+  await catchUpNow().catch(() => {});
+  say(`Not saved. ${error.message}`, true);
+}
+
+// The cards change at once, and change back if the decisions could not be written. Returns the changes that undo these.
+function write(changes) {
+  const cards = changes.map(([row]) => gallery.cards.get(row));
+  const before = cards.map(card => [card.row, card.decision || "undo", card.new_label]);
+  unconfirmed.add(before);
+  source.decide(changes).then(
+    () => {
+      unconfirmed.delete(before);
+      refreshSummarySoon();
+    },
+    error => inTurn(() => takeBack(error)),
+  );
+  showChanges(changes);
   return before;
 }
 
 // `choice` is a key of CHOICES, "relabel" or "drop everywhere". With `only`, it is for that card alone.
 async function decide(choice, only) {
   const many = !only && gallery.selected.size > 0;
-  let cards = await loadCards(only ? [only.row] : many ? [...gallery.selected] : gallery.rows.slice(gallery.at, gallery.at + 1));
-  if (choice == "drop everywhere") cards = await loadCards([...new Set(cards.flatMap(card => [card.row, ...card.others]))]);
+  let cards = await loadCards(
+    only ? [only.row] : many ? [...gallery.selected] : gallery.rows.slice(gallery.at, gallery.at + 1),
+  );
+  if (choice == "drop everywhere")
+    cards = await loadCards([...new Set(cards.flatMap(card => [card.row, ...card.others]))]);
   const fixed = cards.filter(card => card.fixed);
   cards = cards.filter(card => !card.fixed);
   say(fixed.length ? `${plural(fixed.length, "row")} cannot be changed: ${fixed[0].fixed}.` : "");
@@ -73,12 +90,14 @@ async function decide(choice, only) {
 
   let chosen = CHOICES[choice] ?? CHOICES.drop;
   if (choice == "relabel") {
-    const names = liveClasses(), suggested = names.filter(name => name == cards[0].suggested_label);
+    const names = liveClasses(),
+      suggested = names.filter(name => name == cards[0].suggested_label);
     const name = await pickName([...new Set([...suggested, ...names])]);
     if (name === undefined) return;
-    chosen = card => name == card.label ? ["keep", ""] : ["relabel", name];
+    chosen = card => (name == card.label ? ["keep", ""] : ["relabel", name]);
   }
-  const before = write(cards.map(card => [card.row, ...chosen(card)])), place = gallery.rows[gallery.at];
+  const before = write(cards.map(card => [card.row, ...chosen(card)])),
+    place = gallery.rows[gallery.at];
   undoSteps.push(async () => {
     await loadCards(before.map(([row]) => row));
     write(before);
@@ -155,16 +174,20 @@ function otherLabels(card) {
 function cardButtons(card) {
   const isAccepted = card.decision == "relabel" && card.new_label == card.suggested_label;
   const one = (text, choice, pressed, title) => {
-    const chosen = pressed && choice != "relabel" ? "clear" : choice;  // a second press takes it back
+    const chosen = pressed && choice != "relabel" ? "clear" : choice; // a second press takes it back
     const properties = {className: choice, ariaPressed: pressed, title, tabIndex: -1};
     return button(text, () => inTurn(() => decide(chosen, card)), properties);
   };
-  return make("div", {className: "bar"},
-    card.suggested_label && one(`Accept ${card.suggested_label}`, "accept", isAccepted, "Accept the suggested class (A)"),
+  return make(
+    "div",
+    {className: "bar"},
+    card.suggested_label &&
+      one(`Accept ${card.suggested_label}`, "accept", isAccepted, "Accept the suggested class (A)"),
     one("Keep", "keep", card.decision == "keep", `Keep as ${card.label} (K)`),
     one("Drop", "drop", card.decision == "drop", "Drop (D)"),
     one("Class…", "relabel", card.decision == "relabel" && !isAccepted, "Choose another class (R)"),
-    one("?", "unsure", card.decision == "unsure", "Unsure (S)"));
+    one("?", "unsure", card.decision == "unsure", "Unsure (S)"),
+  );
 }
 
 function cardPictures(card, size) {
@@ -175,10 +198,20 @@ function cardPictures(card, size) {
 
 // All of a card but its pictures, which are left alone when it is drawn again.
 function cardWords(card) {
-  const {label, target} = outcome(card), isDecided = card.decision && card.decision != "unsure";
-  const score = make("span", {className: "note", title: "The probability that the label is right"}, card.score?.toFixed(2));
+  const {label, target} = outcome(card),
+    isDecided = card.decision && card.decision != "unsure";
+  const score = make(
+    "span",
+    {className: "note", title: "The probability that the label is right"},
+    card.score?.toFixed(2),
+  );
   return [
-    make("div", {className: "heading"}, make("b", {}, target && target != label ? `${label} → ${target}` : label), score),
+    make(
+      "div",
+      {className: "heading"},
+      make("b", {}, target && target != label ? `${label} → ${target}` : label),
+      score,
+    ),
     card.action && make("span", {className: "state"}, describeState(card)),
     !isDecided && card.reason && make("span", {className: "reason", title: card.reason}, card.reason),
     describeTest(card) && make("span", {}, describeTest(card)),
@@ -199,22 +232,26 @@ function drawCard(card, place) {
   const box = make("input", {type: "checkbox", ariaLabel: "Select", tabIndex: -1});
   const node = make("div", {tabIndex: -1}, box, cardPictures(card, "thumbnail"));
   Object.assign(node.dataset, {row: card.row, image: card.image});
-  node.onmousedown = event => event.shiftKey && event.preventDefault();  // which would select text
-  node.onclick = ({target, shiftKey, ctrlKey, metaKey}) => inTurn(async () => {
-    await moveTo(place, {extend: shiftKey, scroll: false});
-    if (shiftKey) return;
-    if (target == box || ctrlKey || metaKey) toggleSelected(card.row);
-    else if (target.closest(".pictures")) openViewer();
-  });
+  node.onmousedown = event => event.shiftKey && event.preventDefault(); // which would select text
+  node.onclick = ({target, shiftKey, ctrlKey, metaKey}) =>
+    inTurn(async () => {
+      await moveTo(place, {extend: shiftKey, scroll: false});
+      if (shiftKey) return;
+      if (target == box || ctrlKey || metaKey) toggleSelected(card.row);
+      else if (target.closest(".pictures")) openViewer();
+    });
   return fillCard(node, card);
 }
 
 async function drawPage() {
-  const cards = await loadCards(rowsOnPage()), first = firstOnPage(), count = gallery.rows.length;
+  const cards = await loadCards(rowsOnPage()),
+    first = firstOnPage(),
+    count = gallery.rows.length;
   $("#cards").replaceChildren(...cards.map((card, at) => drawCard(card, first + at)));
   const cut = count < gallery.total ? `the first ${number(count)} of ` : view.words || view.like ? "the nearest " : "";
-  $("#range").textContent =
-    count ? `${number(first + 1)} to ${number(first + cards.length)} of ${cut}${number(gallery.total)}` : "No pictures here.";
+  $("#range").textContent = count
+    ? `${number(first + 1)} to ${number(first + cards.length)} of ${cut}${number(gallery.total)}`
+    : "No pictures here.";
   for (const one of all("#gallery .previous")) one.disabled = !first;
   for (const one of all("#gallery .next")) one.disabled = first + PAGE_SIZE >= count;
   for (const one of all("#gallery .previous, #gallery .next")) one.hidden = count <= PAGE_SIZE;
@@ -229,7 +266,8 @@ function redrawCards() {
 
 function markCards() {
   [...$("#cards").children].forEach((node, at) => {
-    const isSelected = gallery.selected.has(Number(node.dataset.row)), isCurrent = firstOnPage() + at == gallery.at;
+    const isSelected = gallery.selected.has(Number(node.dataset.row)),
+      isCurrent = firstOnPage() + at == gallery.at;
     node.classList.toggle("current", isCurrent);
     node.classList.toggle("selected", isSelected);
     node.firstChild.checked = isSelected;
@@ -241,21 +279,35 @@ function markCards() {
 
 function openViewer() {
   if (!currentCard()) return;
-  gallery.selected.clear();  // keys now decide about the picture in view
+  gallery.selected.clear(); // keys now decide about the picture in view
   $("#viewer").showModal();
   markCards();
 }
 
 function drawViewer() {
-  const card = currentCard(), step = by => () => inTurn(() => moveTo(gallery.at + by));
+  const card = currentCard(),
+    step = by => () => inTurn(() => moveTo(gallery.at + by));
   if (!card) return $("#viewer").close();
   const file = `${card.image} · ${card.width} × ${card.height}${data.served ? "" : " · this file holds only a thumbnail"}`;
-  const original = make("a", {href: source.picture(card, "original"), target: "_blank", rel: "noreferrer"}, "Full size");
+  const original = make(
+    "a",
+    {href: source.picture(card, "original"), target: "_blank", rel: "noreferrer"},
+    "Full size",
+  );
   const node = fillCard(make("div", {tabIndex: -1}, cardPictures(card, "original")), card);
-  $("#viewer").replaceChildren(node, make("p", {className: "note"}, file), make("div", {className: "bar pager"},
-    data.served && data.hasImages && original,
-    canCompare(card) && button("Look-alikes", showLookAlikes),
-    button("Previous", step(-1)), button("Next", step(1)), button("Close", () => $("#viewer").close())));
+  $("#viewer").replaceChildren(
+    node,
+    make("p", {className: "note"}, file),
+    make(
+      "div",
+      {className: "bar pager"},
+      data.served && data.hasImages && original,
+      canCompare(card) && button("Look-alikes", showLookAlikes),
+      button("Previous", step(-1)),
+      button("Next", step(1)),
+      button("Close", () => $("#viewer").close()),
+    ),
+  );
   node.focus();
 }
 

@@ -1,21 +1,31 @@
 // The summary, the tabs and the keys. The view is kept in the address, so that reloading and Back return to it.
 
-const FIRST_VIEW = {tab: "pictures", label: "", pile: "", order: "doubt", text: "", words: "", like: "", predicted: "", at: 0};
+const FIRST_VIEW = {
+  tab: "pictures",
+  label: "",
+  pile: "",
+  order: "doubt",
+  text: "",
+  words: "",
+  like: "",
+  predicted: "",
+  at: 0,
+};
 const GALLERY_TABS = ["pictures", "questions", "mistakes"];
-const MATRIX_SIZE = 20;  // classes, beyond which only the most confused are drawn
+const MATRIX_SIZE = 20; // classes, beyond which only the most confused are drawn
 let view = {...FIRST_VIEW};
 
 // The view
 
 function addressOf(wanted) {
-  const changed = Object.entries(wanted).filter(([name, value]) => value != FIRST_VIEW[name] || value === "0");
+  const changed = Object.entries(wanted).filter(([name, value]) => value != FIRST_VIEW[name]);
   return `#${new URLSearchParams(changed)}`;
 }
 
 let rememberTimer;
 function rememberView() {
   view.at = gallery.at;
-  clearTimeout(rememberTimer);  // browsers limit how often the address may change
+  clearTimeout(rememberTimer); // browsers limit how often the address may change
   rememberTimer = setTimeout(() => history.replaceState(null, "", addressOf(view)), 200);
 }
 
@@ -47,7 +57,7 @@ async function showView() {
   await showRows({rows: [], total: 0});
   if (!GALLERY_TABS.includes(view.tab)) return;
   $("#range").textContent = view.words ? "Searching. The first search loads the text model…" : "Loading…";
-  const found = await findRows().finally(() => $("#range").textContent = "");
+  const found = await findRows().finally(() => ($("#range").textContent = ""));
   await showRows(found, Number(view.at) || 0);
   if (gallery.at) await moveTo(gallery.at);
 }
@@ -61,7 +71,9 @@ function drawControls() {
   $("#mode").onchange();
   $("#alike").hidden = view.like === "";
   $("#sample").hidden = data.served;
-  $("#cell").replaceChildren(...(view.predicted ? [`taken for ${view.predicted} `, button("All mistakes", () => go({tab: "mistakes"}))] : []));
+  $("#cell").replaceChildren(
+    ...(view.predicted ? [`taken for ${view.predicted} `, button("All mistakes", () => go({tab: "mistakes"}))] : []),
+  );
   for (const cell of all("#matrix button")) {
     cell.ariaPressed = cell.dataset.label == view.label && cell.dataset.predicted == view.predicted;
   }
@@ -69,11 +81,23 @@ function drawControls() {
 }
 
 function drawPiles() {
-  const names = {"": "All", kept: "Kept", relabelled: "Relabelled", dropped: "Dropped", copies: "Copies",
-                 decided: "Decided", undecided: "Undecided"};
+  const names = {
+    "": "All",
+    kept: "Kept",
+    relabelled: "Relabelled",
+    dropped: "Dropped",
+    copies: "Copies",
+    decided: "Decided",
+    undecided: "Undecided",
+  };
   const isCounted = pile => data.served && !view.label && pile && pile != "undecided";
-  $("#piles").replaceChildren(...Object.entries(names).map(([pile, name]) =>
-    button(isCounted(pile) ? `${name} ${number(countOf(pile))}` : name, () => go({pile}), {ariaPressed: pile == view.pile})));
+  $("#piles").replaceChildren(
+    ...Object.entries(names).map(([pile, name]) =>
+      button(isCounted(pile) ? `${name} ${number(countOf(pile))}` : name, () => go({pile}), {
+        ariaPressed: pile == view.pile,
+      }),
+    ),
+  );
 }
 
 function showLookAlikes() {
@@ -84,20 +108,34 @@ function showLookAlikes() {
 
 function nextStep() {
   if (!data.served) {
-    return ["Next, check the doubtful pictures below, save your decisions, and run again with ",
-            make("code", {}, "--overrules overrules.csv"), "."];
+    return [
+      "Next, check the doubtful pictures below, save your decisions, and run again with ",
+      make("code", {}, "--overrules overrules.csv"),
+      ".",
+    ];
   }
-  return ["Next, ", button("answer a round of questions", () => go({tab: "questions"}), {className: "link"}),
-          " and press Learn, or browse below. Then export the data, or run again to train on it."];
+  return [
+    "Next, ",
+    button("answer a round of questions", () => go({tab: "questions"}), {className: "link"}),
+    " and press Learn, or browse below. Then export the data, or run again to train on it.",
+  ];
 }
 
 function drawSummary() {
-  const findings = data.findings.length ? [` There ${data.findings.length == 1 ? "is" : "are"} `,
-    button(`${plural(data.findings.length, "finding")} about the classes`, () => go({tab: "classes"}), {className: "link"}), "."] : [];
+  const findings = data.findings.length
+    ? [
+        ` There ${data.findings.length == 1 ? "is" : "are"} `,
+        button(`${plural(data.findings.length, "finding")} about the classes`, () => go({tab: "classes"}), {
+          className: "link",
+        }),
+        ".",
+      ]
+    : [];
   $("#summary").replaceChildren(
     make("p", {}, data.sentences.join(" "), ...findings),
     make("p", {hidden: !data.model}, data.model?.sentences.join(" ")),
-    make("p", {}, ...nextStep()));
+    make("p", {}, ...nextStep()),
+  );
   drawPiles();
   drawStatus();
 }
@@ -107,23 +145,40 @@ function drawClasses() {
   fillSelect($("#label"), names, "All classes");
   fillSelect($("#mergeFrom"), names, "Choose a class");
   fillSelect($("#mergeInto"), names, "Choose a class");
-  $("#merges").replaceChildren(...Object.entries(data.merges).map(([label, target]) =>
-    make("li", {}, `${label} is merged into ${target}. `, button("Part them", () => inTurn(() => merge(label, ""))))));
+  $("#merges").replaceChildren(
+    ...Object.entries(data.merges).map(([label, target]) =>
+      make(
+        "li",
+        {},
+        `${label} is merged into ${target}. `,
+        button("Part them", () => inTurn(() => merge(label, ""))),
+      ),
+    ),
+  );
   $("#findings").hidden = !data.findings.length;
-  $("#findings ul").replaceChildren(...data.findings.map(({kind, classes: [outer, inner], message}) => {
-    const canMerge = ["synonyms", "nested"].includes(kind) && names.includes(outer) && names.includes(inner);
-    return make("li", {}, `${message} `, canMerge && button(`Merge ${inner} into ${outer}`, () => inTurn(() => merge(inner, outer))));
-  }));
+  $("#findings ul").replaceChildren(
+    ...data.findings.map(({kind, classes: [outer, inner], message}) => {
+      const canMerge = ["synonyms", "nested"].includes(kind) && names.includes(outer) && names.includes(inner);
+      return make(
+        "li",
+        {},
+        `${message} `,
+        canMerge && button(`Merge ${inner} into ${outer}`, () => inTurn(() => merge(inner, outer))),
+      );
+    }),
+  );
 }
 
 function drawClassTables() {
-  const browse = ([label]) => go({tab: "pictures", label: Object.hasOwn(data.merges, label) ? data.merges[label] : label});
+  const browse = ([label]) =>
+    go({tab: "pictures", label: Object.hasOwn(data.merges, label) ? data.merges[label] : label});
   drawTable($("#classes"), data.tables.classes, browse);
   drawTable($("#swaps"), data.tables.swaps, browse);
 }
 
 function drawStatus() {
-  const count = gallery.selected.size, answered = gallery.rows.filter(row => view.tab == "questions" && gallery.cards.get(row)?.decision);
+  const count = gallery.selected.size,
+    answered = gallery.rows.filter(row => view.tab == "questions" && gallery.cards.get(row)?.decision);
   const parts = [count ? `${number(count)} selected` : "", source.status];
   if (view.tab == "questions") parts.unshift(`${answered.length} of ${gallery.rows.length} answered`);
   $("#status").textContent = parts.filter(Boolean).join(" · ");
@@ -165,7 +220,11 @@ async function merge(label, target, isUndoing = false) {
   await source.merge(label, target);
   if (!isUndoing) undoSteps.push(() => merge(label, before, true));
   await catchUpNow();
-  say(target ? `Merged ${label} into ${target}. The next run scores and trains them as one.` : `${label} is a class of its own again.`);
+  say(
+    target
+      ? `Merged ${label} into ${target}. The next run scores and trains them as one.`
+      : `${label} is a class of its own again.`,
+  );
 }
 
 async function learn() {
@@ -177,7 +236,9 @@ async function learn() {
     history.pushState(null, "", addressOf({...FIRST_VIEW, tab: "questions"}));
     await showView();
     $("nav").scrollIntoView({block: "nearest"});
-    say(`Scored again. Of the rows that you did not decide, ${number(kept)} more are kept and ${number(dropped)} more are dropped.`);
+    say(
+      `Scored again. Of the rows that you did not decide, ${number(kept)} more are kept and ${number(dropped)} more are dropped.`,
+    );
   } finally {
     $("#learn").disabled = false;
   }
@@ -187,26 +248,39 @@ async function learn() {
 
 function drawMatrix({confusion}) {
   const counts = new Map(confusion.map(([label, predicted, count]) => [`${label} ${predicted}`, count]));
-  const wrong = confusion.filter(([label, predicted]) => label != predicted);  // the commonest first
+  const wrong = confusion.filter(([label, predicted]) => label != predicted); // the commonest first
   const isWhole = data.classes.length <= MATRIX_SIZE;
-  const shown = isWhole ? [...data.classes.keys()] : [...new Set(wrong.flatMap(cell => cell.slice(0, 2)))].slice(0, MATRIX_SIZE);
-  const open = (label, predicted) => go({tab: "mistakes", label, predicted}).then(() => $("#truth").scrollIntoView({block: "center"}));
+  const shown = isWhole
+    ? [...data.classes.keys()]
+    : [...new Set(wrong.flatMap(cell => cell.slice(0, 2)))].slice(0, MATRIX_SIZE);
+  const open = (label, predicted) =>
+    go({tab: "mistakes", label, predicted}).then(() => $("#truth").scrollIntoView({block: "center"}));
 
   function cell(row, column) {
-    const count = counts.get(`${row} ${column}`), [label, predicted] = [data.classes[row], data.classes[column]];
+    const count = counts.get(`${row} ${column}`),
+      [label, predicted] = [data.classes[row], data.classes[column]];
     if (!count) return make("td", {});
-    const node = button(number(count), () => open(label, predicted), {title: `Labelled ${label}, taken for ${predicted}`});
+    const node = button(number(count), () => open(label, predicted), {
+      title: `Labelled ${label}, taken for ${predicted}`,
+    });
     Object.assign(node.dataset, {label, predicted});
-    node.style.background = row == column ? "#cfe8d8" : `rgb(226 74 58 / ${0.15 + 0.6 * count / wrong[0][2]})`;
+    node.style.background = row == column ? "#cfe8d8" : `rgb(226 74 58 / ${0.15 + (0.6 * count) / wrong[0][2]})`;
     return make("td", {}, node);
   }
 
   const heading = scope => at => make("th", {scope, title: data.classes[at]}, make("span", {}, data.classes[at]));
-  $("#matrixNote").textContent = !confusion.length ? "These are the model's mistakes. This run did not store its answers. Run it again for the confusion matrix."
+  $("#matrixNote").textContent = !confusion.length
+    ? "These are the model's mistakes. This run did not store its answers. Run it again for the confusion matrix."
     : `The model's mistakes: each row is a label, and each column its answer. Press a cell to see its pictures.${isWhole ? "" : " Only the most confused classes are drawn."}`;
   if (!confusion.length) return;
-  $("#matrix").append(make("table", {}, make("tr", {}, make("th", {}), ...shown.map(heading("col"))),
-    ...shown.map(row => make("tr", {}, heading("row")(row), ...shown.map(column => cell(row, column))))));
+  $("#matrix").append(
+    make(
+      "table",
+      {},
+      make("tr", {}, make("th", {}), ...shown.map(heading("col"))),
+      ...shown.map(row => make("tr", {}, heading("row")(row), ...shown.map(column => cell(row, column)))),
+    ),
+  );
   const rows = wrong.map(([label, predicted, count]) => [data.classes[label], data.classes[predicted], count]);
   drawTable($("#confused"), {columns: ["labelled", "taken for", "rows"], rows}, row => open(row[0], row[1]), 8);
 }
@@ -217,15 +291,29 @@ function drawDetails() {
     $("#network").textContent = data.model.network;
     drawTable($("#accuracy"), data.model.tables.accuracy);
     drawTable($("#measured"), data.model.tables.measured, ([label]) => go({tab: "mistakes", label}));
-    $("#curves").append(...data.model.curves.map(({picture, caption}) => make("figure", {},
-      make("img", {src: `data:image/svg+xml;base64,${picture}`, alt: caption}), make("figcaption", {}, caption))));
-    fillSelect($("#truth"), data.classes.toSorted((a, b) => a.localeCompare(b)), "Mistakes in all classes");
+    $("#curves").append(
+      ...data.model.curves.map(({picture, caption}) =>
+        make(
+          "figure",
+          {},
+          make("img", {src: `data:image/svg+xml;base64,${picture}`, alt: caption}),
+          make("figcaption", {}, caption),
+        ),
+      ),
+    );
+    fillSelect(
+      $("#truth"),
+      data.classes.toSorted((a, b) => a.localeCompare(b)),
+      "Mistakes in all classes",
+    );
     drawMatrix(data.model);
   }
   $("#read").textContent = data.read;
   $("#command").textContent = data.command;
   $("#again").hidden = !data.command;
-  $("#rejectedNote").textContent = data.rejectedCount ? "rejected.csv lists every rejected row." : "No row was rejected.";
+  $("#rejectedNote").textContent = data.rejectedCount
+    ? "rejected.csv lists every rejected row."
+    : "No row was rejected.";
   if (data.rejectedCount) drawTable($("#rejected"), data.tables.rejected);
 }
 
@@ -234,10 +322,12 @@ function drawDetails() {
 const DECIDING_KEYS = {k: "keep", d: "drop", a: "accept", r: "relabel", s: "unsure", c: "clear"};
 
 function actionFor({key, shiftKey, ctrlKey, metaKey, altKey, repeat, target}) {
-  const letter = key.toLowerCase(), inGallery = gallery.rows.length > 0 || GALLERY_TABS.includes(view.tab);
+  const letter = key.toLowerCase(),
+    inGallery = gallery.rows.length > 0 || GALLERY_TABS.includes(view.tab);
   if (altKey) return;
   if (letter == "z" && !shiftKey) return undo;
-  if (ctrlKey || metaKey) return letter == "a" && inGallery && !$("#viewer").open ? () => select(gallery.rows) : undefined;
+  if (ctrlKey || metaKey)
+    return letter == "a" && inGallery && !$("#viewer").open ? () => select(gallery.rows) : undefined;
   if (key == "?") return () => $("#keys").showModal();
   if (letter == "l" && data.served && !repeat) return learn;
   if (!inGallery) return;
@@ -267,15 +357,17 @@ function listen() {
   for (const tab of all("nav button")) tab.onclick = () => go({tab: tab.dataset.tab});
 
   // A control gives the focus back, so that the next key decides and does not type.
-  const choose = (control, change) => control.onchange = () => {
-    go(change(control.value));
-    control.blur();
-  };
+  const choose = (control, change) =>
+    (control.onchange = () => {
+      go(change(control.value));
+      control.blur();
+    });
   choose($("#label"), label => ({label}));
   choose($("#order"), order => ({order}));
   choose($("#truth"), label => ({label, predicted: ""}));
-  $("#mode").onchange = () => $("#search").placeholder =
-    $("#mode").value == "words" ? "cartoon, watermark, a red car…" : "Words of a caption or file name";
+  $("#mode").onchange = () =>
+    ($("#search").placeholder =
+      $("#mode").value == "words" ? "cartoon, watermark, a red car…" : "Words of a caption or file name");
   $("#filters").onsubmit = event => {
     event.preventDefault();
     go({text: "", words: "", like: "", [$("#mode").value]: $("#search").value.trim()});
@@ -293,14 +385,24 @@ function listen() {
   for (const one of all("#gallery .previous")) one.onclick = () => inTurn(() => moveTo(firstOnPage() - PAGE_SIZE));
   for (const one of all("#gallery .next")) one.onclick = () => inTurn(() => moveTo(firstOnPage() + PAGE_SIZE));
   $("#selectAll").onclick = () => inTurn(() => select(gallery.selected.size ? [] : gallery.rows));
-  $("#actions").append(...Object.entries(DECIDING_KEYS).map(([key, choice]) => make("button",
-    {onclick: () => inTurn(() => decide(choice))}, `${choice[0].toUpperCase()}${choice.slice(1)} `, make("kbd", {}, key.toUpperCase()))));
+  $("#actions").append(
+    ...Object.entries(DECIDING_KEYS).map(([key, choice]) =>
+      make(
+        "button",
+        {onclick: () => inTurn(() => decide(choice))},
+        `${choice[0].toUpperCase()}${choice.slice(1)} `,
+        make("kbd", {}, key.toUpperCase()),
+      ),
+    ),
+  );
   $("#undo").onclick = () => inTurn(undo);
   $("#learn").onclick = () => inTurn(learn);
   $("#showKeys").onclick = () => $("#keys").showModal();
   $("#save").onclick = () => {
     source.save();
-    say("If the download arrived, run again with --overrules and its path. Your changes stay here until a new report shows them.");
+    say(
+      "If the download arrived, run again with --overrules and its path. Your changes stay here until a new report shows them.",
+    );
   };
 }
 
@@ -312,9 +414,12 @@ function start() {
   $("#mode").value = data.can?.words ? "words" : "text";
   if (!data.served) {
     const held = data.cards.filter(card => card.action).length;
-    $("#sample").textContent = held == countOf("rows") && !data.model ? "" : `This file holds ${number(held)} of the ` +
-      `${number(countOf("rows"))} training rows${data.model ? " and the model's worst mistakes" : ""}. ` +
-      "webvision review shows every picture at full size, and learns from your decisions.";
+    $("#sample").textContent =
+      held == countOf("rows") && !data.model
+        ? ""
+        : `This file holds ${number(held)} of the ` +
+          `${number(countOf("rows"))} training rows${data.model ? " and the model's worst mistakes" : ""}. ` +
+          "webvision review shows every picture at full size, and learns from your decisions.";
   }
   listen();
   drawSummary();

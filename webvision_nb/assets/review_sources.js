@@ -5,7 +5,7 @@ const data = JSON.parse($("#data").textContent);
 
 // What becomes of a row: its pile, and the class that it ends up in.
 function outcome(card) {
-  const merged = name => Object.hasOwn(data.merges, name) ? data.merges[name] : name;
+  const merged = name => (Object.hasOwn(data.merges, name) ? data.merges[name] : name);
   const action = {keep: "kept", relabel: "relabelled", drop: "dropped"}[card.decision] ?? card.action ?? "kept";
   const label = merged(card.label);
   if (action == "dropped") return {action, label, pile: card.fault ? "copies" : action};
@@ -16,8 +16,9 @@ function outcome(card) {
 
 class ServerSource {
   version = data.version;
-  waiting = 0;  // writes that the server has not confirmed yet
+  waiting = 0; // writes that the server has not confirmed yet
   queue = Promise.resolve();
+  batch = null; // decisions at the end of the queue, not sent yet
 
   constructor(onChange) {
     this.onChange = onChange;
@@ -28,7 +29,9 @@ class ServerSource {
 
   // Calls go one at a time, so that the file gets the decisions in the order in which they were made.
   call(name, body = {}) {
+    this.batch = null;
     const answer = this.queue.then(async () => {
+      if (this.batch?.body == body) this.batch = null;
       const options = {method: "POST", headers: {"Content-Type": "application/json"}, body: JSON.stringify(body)};
       const response = await fetch(`call/${name}?sitting=${data.sitting}`, options).catch(() => {
         throw new Error("The server does not answer. Start it again with webvision review, and open its new address.");
@@ -49,14 +52,38 @@ class ServerSource {
     return this.call(name, body).finally(() => this.waiting--);
   }
 
-  find(filters) { return this.call("find", filters); }
-  mistakes(cell) { return this.call("mistakes", cell); }
-  cards(rows) { return this.call("cards", {rows}); }
-  summary() { return this.call("summary"); }
-  decide(changes) { return this.write("decide", {changes}); }
-  merge(label, target) { return this.write("merge", {label, target}); }
-  picture(card, size) { return `${size}/${card.row}?content=${card.content}`; }
-  get couldLoseWork() { return this.waiting > 0; }
+  find(filters) {
+    return this.call("find", filters);
+  }
+  mistakes(cell) {
+    return this.call("mistakes", cell);
+  }
+  cards(rows) {
+    return this.call("cards", {rows});
+  }
+  summary() {
+    return this.call("summary");
+  }
+
+  // Keys can be quicker than the disk, so decisions that have to wait go together.
+  decide(changes) {
+    if (!this.batch) {
+      const body = {changes: []};
+      this.batch = {body, written: this.write("decide", body)};
+    }
+    this.batch.body.changes = this.batch.body.changes.concat(changes);
+    return this.batch.written;
+  }
+
+  merge(label, target) {
+    return this.write("merge", {label, target});
+  }
+  picture(card, size) {
+    return `${size}/${card.row}?content=${card.content}`;
+  }
+  get couldLoseWork() {
+    return this.waiting > 0;
+  }
 
   get status() {
     return this.waiting ? "Saving…" : `${plural(countOf("decided"), "decision")} in overrules.csv`;
@@ -87,8 +114,12 @@ class FileSource {
     });
   }
 
-  id({image, label}) { return JSON.stringify([image, label]); }
-  words({decision, new_label}) { return decision && decision != "undo" ? `${decision} ${new_label}` : ""; }
+  id({image, label}) {
+    return JSON.stringify([image, label]);
+  }
+  words({decision, new_label}) {
+    return decision && decision != "undo" ? `${decision} ${new_label}` : "";
+  }
 
   obeyed(line) {
     if (!line.image) return this.merges.has(line.label) ? `merge ${this.merges.get(line.label)}` : "";
@@ -112,7 +143,9 @@ class FileSource {
   }
 
   put(line) {
-    const id = this.id(line), against = this.obeyed(line), wasSaved = this.lines.get(id)?.wasSaved;
+    const id = this.id(line),
+      against = this.obeyed(line),
+      wasSaved = this.lines.get(id)?.wasSaved;
     this.lines.delete(id);
     // An earlier file may have been obeyed by now, and then going back needs a line too.
     if (this.words(line) != against || wasSaved) this.lines.set(id, {...line, against, wasSaved});
@@ -124,15 +157,23 @@ class FileSource {
     return {...card, decision: line.decision == "undo" ? "" : line.decision, new_label: line.new_label};
   }
 
-  listed(cards) { return {rows: cards.map(card => card.row), total: cards.length}; }
+  listed(cards) {
+    return {rows: cards.map(card => card.row), total: cards.length};
+  }
 
   async find({label, pile, order, text}) {
     const words = text.toLowerCase().split(/\s+/);
-    const found = data.cards.filter(card => card.action).map(card => this.current(card)).filter(card => {
-      const end = outcome(card), searched = `${card.image} ${card.label} ${card.caption}`.toLowerCase();
-      const inPile = !pile || pile == end.pile || pile == (card.decision ? "decided" : "undecided");
-      return inPile && (!label || label == end.label || label == end.target) && words.every(w => searched.includes(w));
-    });
+    const found = data.cards
+      .filter(card => card.action)
+      .map(card => this.current(card))
+      .filter(card => {
+        const end = outcome(card),
+          searched = `${card.image} ${card.label} ${card.caption}`.toLowerCase();
+        const inPile = !pile || pile == end.pile || pile == (card.decision ? "decided" : "undecided");
+        return (
+          inPile && (!label || label == end.label || label == end.target) && words.every(w => searched.includes(w))
+        );
+      });
     const keys = {
       doubt: card => Math.abs(card.score - 0.5) + (card.fault ? 1 : 0),
       lowest: card => card.score,
@@ -142,8 +183,10 @@ class FileSource {
   }
 
   async mistakes({label, predicted}) {
-    const found = data.cards.filter(({tested, label: own}) =>
-      tested && (!label || own == label) && (predicted ? tested.predicted == predicted : !tested.right));
+    const found = data.cards.filter(
+      ({tested, label: own}) =>
+        tested && (!label || own == label) && (predicted ? tested.predicted == predicted : !tested.right),
+    );
     return this.listed(found.sort((a, b) => b.tested.confidence - a.tested.confidence));
   }
 
@@ -165,10 +208,12 @@ class FileSource {
   }
 
   async decide(changes) {
-    this.update(() => changes.forEach(([row, decision, new_label]) => {
-      const {image, label} = this.byRow.get(row);
-      this.put({image, label, decision, new_label});
-    }));
+    this.update(() =>
+      changes.forEach(([row, decision, new_label]) => {
+        const {image, label} = this.byRow.get(row);
+        this.put({image, label, decision, new_label});
+      }),
+    );
   }
 
   async merge(label, target) {
@@ -177,7 +222,7 @@ class FileSource {
 
   // A page cannot tell whether its download was accepted, so the lines stay until a newer report shows them obeyed.
   save() {
-    this.update(() => this.lines.forEach(line => line.saved = line.wasSaved = true));
+    this.update(() => this.lines.forEach(line => (line.saved = line.wasSaved = true)));
     // A cell that a spreadsheet would run as a formula gets an apostrophe in front.
     const cell = text => `"${/^'*(\s*[=+\-@]|[\t\r])/.test(text) ? "'" : ""}${text.replaceAll('"', '""')}"`;
     const columns = ["image", "label", "decision", "new_label"];
@@ -186,8 +231,12 @@ class FileSource {
     make("a", {href: URL.createObjectURL(file), download: "overrules.csv"}).click();
   }
 
-  picture(card) { return `data:image/webp;base64,${data.pictures[card.content] ?? ""}`; }
-  get couldLoseWork() { return !this.isStored && this.lines.size > 0; }
+  picture(card) {
+    return `data:image/webp;base64,${data.pictures[card.content] ?? ""}`;
+  }
+  get couldLoseWork() {
+    return !this.isStored && this.lines.size > 0;
+  }
 
   get status() {
     if (!this.lines.size) return "";
@@ -198,6 +247,7 @@ class FileSource {
 
 // The rows of one pile, in one class or in all.
 function countOf(pile, label) {
-  const {columns, rows} = data.tables.classes, at = columns.indexOf(pile);
+  const {columns, rows} = data.tables.classes,
+    at = columns.indexOf(pile);
   return rows.reduce((sum, row) => sum + (!label || row[0] == label ? row[at] : 0), 0);
 }

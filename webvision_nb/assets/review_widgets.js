@@ -36,26 +36,36 @@ const FORMATS = {
 function drawTable(place, {columns, rows, formats = {}}, onPick, pageSize = 15) {
   const isText = columns.map((_, at) => !rows.some(row => typeof row[at] == "number"));
   const search = make("input", {type: "search", placeholder: "Search", ariaLabel: "Search", oninput: () => show(0)});
-  const previous = button("Previous", () => show(page - 1)), next = button("Next", () => show(page + 1));
-  const range = make("span", {className: "note"}), body = make("div", {className: "scroll"});
-  let page = 0, sortedBy = null, direction = 1;
+  const previous = button("Previous", () => show(page - 1)),
+    next = button("Next", () => show(page + 1));
+  const range = make("span", {className: "note"}),
+    body = make("div", {className: "scroll"});
+  let page = 0,
+    sortedBy = null,
+    direction = 1;
 
   function sortBy(at) {
     direction = at == sortedBy ? -direction : isText[at] ? 1 : -1;
     sortedBy = at;
-    const compare = (a, b) => isText[at] ? a.localeCompare(b) : a - b;
+    const compare = (a, b) => (isText[at] ? a.localeCompare(b) : a - b);
     rows = rows.toSorted(({[at]: a}, {[at]: b}) =>
-      a === null || b === null ? (a === null) - (b === null) : direction * compare(a, b));
+      a === null || b === null ? (a === null) - (b === null) : direction * compare(a, b),
+    );
     show(0);
   }
 
   function heading(name, at) {
     const ariaSort = at != sortedBy ? null : direction > 0 ? "ascending" : "descending";
-    return make("th", {className: isText[at] ? "text" : "", ariaSort}, button(name, () => sortBy(at)));
+    return make(
+      "th",
+      {className: isText[at] ? "text" : "", ariaSort},
+      button(name, () => sortBy(at)),
+    );
   }
 
   function cell(row, at) {
-    const value = row[at], format = FORMATS[formats[columns[at]]] ?? (isText[at] ? String : number);
+    const value = row[at],
+      format = FORMATS[formats[columns[at]]] ?? (isText[at] ? String : number);
     const content = value === null ? "" : format(value);
     const shown = onPick && !at ? button(content, () => onPick(row), {className: "link"}) : content;
     return make("td", {className: isText[at] ? "text" : ""}, shown);
@@ -63,8 +73,11 @@ function drawTable(place, {columns, rows, formats = {}}, onPick, pageSize = 15) 
 
   function show(wanted) {
     page = wanted;
-    const typed = search.value.trim().toLowerCase(), first = page * pageSize;
-    const found = rows.filter(row => !typed || row.some((value, at) => isText[at] && value?.toLowerCase().includes(typed)));
+    const typed = search.value.trim().toLowerCase(),
+      first = page * pageSize;
+    const found = rows.filter(
+      row => !typed || row.some((value, at) => isText[at] && value?.toLowerCase().includes(typed)),
+    );
     const some = found.slice(first, first + pageSize);
     previous.disabled = !page;
     next.disabled = first + pageSize >= found.length;
@@ -81,7 +94,9 @@ function drawTable(place, {columns, rows, formats = {}}, onPick, pageSize = 15) 
 
 // Resolves to one of `names`, or to nothing. What is typed only narrows the list, so no mistyped name can come back.
 function pickName(names) {
-  const dialog = $("#picker"), input = dialog.querySelector("input"), list = dialog.querySelector("div");
+  const dialog = $("#picker"),
+    input = dialog.querySelector("input"),
+    list = dialog.querySelector("div");
   return new Promise(resolve => {
     let found, marked;
     function choose(name) {
@@ -90,12 +105,12 @@ function pickName(names) {
     }
     function mark(place) {
       marked = Math.max(0, Math.min(place, found.length - 1));
-      list.querySelectorAll("button").forEach((one, at) => one.ariaPressed = at == marked);
+      list.querySelectorAll("button").forEach((one, at) => (one.ariaPressed = at == marked));
       list.children[marked].scrollIntoView({block: "nearest"});
     }
     input.oninput = () => {
       const typed = input.value.trim().toLowerCase();
-      const distance = name => name.toLowerCase() == typed ? 0 : name.toLowerCase().startsWith(typed) ? 1 : 2;
+      const distance = name => (name.toLowerCase() == typed ? 0 : name.toLowerCase().startsWith(typed) ? 1 : 2);
       found = names.filter(name => name.toLowerCase().includes(typed));
       found = found.sort((a, b) => distance(a) - distance(b)).slice(0, 200);
       list.replaceChildren(...found.map(name => button(name, () => choose(name))));
