@@ -30,9 +30,12 @@ def finished(tiny_data, tmp_path_factory):
     twice = table[1:2].assign(label="coat" if table["label"][1] != "coat" else "dress", title="twice")
     crawl = load_crawl(pd.concat([table, twice]), folder, root=tiny_data)
     run_recipe(crawl, "resnet", epochs=3, batch_size=16, signals="probe", **QUICK)
-    # So short a training is sure of nothing, and the tests need some relabelled rows.
-    [recipe] = folder.glob("outputs/recipe-*")
-    report.write_report(crawl, score_crawl(crawl, "probe", **QUICK), "webvision run", recipe)
+    # So short a training is sure of nothing, and the tests need a relabelled row.
+    [recipe], scores = folder.glob("outputs/recipe-*"), stored_scores(folder)
+    row = scores.query("keep and label == 'sandal'").index[-1]
+    scores.loc[row, ["keep", "relabel", "score", "suggested_label"]] = [False, True, 0.0, "dress"]
+    scores.to_parquet(folder / "scores.parquet")
+    report.write_report(crawl, scores, "webvision run", recipe)
     return folder
 
 
