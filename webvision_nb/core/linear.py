@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['MOST_NUMBERS', 'Layer', 'fit_last_layer', 'label_losses', 'fit_temperature']
 
-# %% ../../nbs/core/linear.ipynb #40de41a1
+# %% ../../nbs/core/linear.ipynb #c91630c7
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .arrays import blocks
 from .cache import Rows
-from .loop import summed_loss
+from .losses import summed_loss
 from .sampling import TopK
 from .store import Array
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 Maps = list[Tensor]  # the full-size map, then the half-size one if there is one
 
-# %% ../../nbs/core/octave.ipynb #792546aa
+# %% ../../nbs/core/octave.ipynb #c578cfe0
 def _groups(channels: int, alpha: float) -> list[int]:
     low = round(channels * alpha)
     return [channels - low, low] if low else [channels]
@@ -40,7 +40,7 @@ class OctaveConv(nn.Module):
             result.append(sum(parts[1:], parts[0]))
         return result
 
-
+# %% ../../nbs/core/octave.ipynb #3d3ba38f
 class _Normalised(nn.Module):
     """An octave convolution with a batch norm for each group."""
 
@@ -54,7 +54,7 @@ class _Normalised(nn.Module):
     def forward(self, maps: Maps) -> Maps:
         return [norm(values) for norm, values in zip(self.norms, self.conv(maps), strict=True)]
 
-# %% ../../nbs/core/octave.ipynb #912b4b21
+# %% ../../nbs/core/octave.ipynb #b6571e42
 class OctaveBlock(nn.Module):
     def __init__(self, inputs: int, width: int, alphas: tuple[float, float], stride: int) -> None:
         super().__init__()
@@ -71,7 +71,7 @@ class OctaveBlock(nn.Module):
             branch = [values.relu() for values in layer(branch)]
         return [(a + b).relu() for a, b in zip(self.expand(branch), self.shortcut(maps), strict=True)]
 
-
+# %% ../../nbs/core/octave.ipynb #2f4d08b2
 class OctaveStages(nn.Module):
     """All four stages of an Octave ResNet, from one ordinary feature map to another."""
 

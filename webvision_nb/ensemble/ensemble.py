@@ -43,7 +43,7 @@ def ranks_on_test(crawl: Crawl, member: Member, views: str, device: torch.device
     rows = crawl.rows("test")
     return read_out(member_scores([member], views, CrawlRows(crawl, rows, device))[0], crawl.labels[rows])[0]
 
-# %% ../../nbs/06_ensemble.ipynb #5417136f
+# %% ../../nbs/06_ensemble.ipynb #8e1ba865
 def _describe(member: Member, crawl: Crawl, device: torch.device, folder: Path | None = None) -> dict[str, Any]:
     if isinstance(member, Ensemble):
         inner = [_describe(one, crawl, device, folder) for one in member.members]
@@ -58,7 +58,7 @@ def _describe(member: Member, crawl: Crawl, device: torch.device, folder: Path |
             np.savez(folder / found["bank"], vectors=vectors, labels=labels)
     return found | {"key": model.key}
 
-
+# %% ../../nbs/06_ensemble.ipynb #9616277b
 def make_ensemble(
     crawl: Crawl,
     members: str | Sequence[Member | str | Path] | None = None,
@@ -99,7 +99,7 @@ def make_ensemble(
     save_ensemble(crawl, ensemble, fusion, name, chosen, force)
     return ensemble
 
-
+# %% ../../nbs/06_ensemble.ipynb #07b56467
 def save_ensemble(crawl: Crawl, ensemble: Ensemble, fusion: str, name: str, device: torch.device, force: bool) -> None:
     names = [member.name for member in ensemble.members]
 
@@ -124,7 +124,7 @@ def _is_pretrained(member: Member) -> bool:
         return any(map(_is_pretrained, member.members))
     return (member.model if isinstance(member, Retrieval) else member).config["pretrained"]
 
-# %% ../../nbs/06_ensemble.ipynb #71ada8ed
+# %% ../../nbs/06_ensemble.ipynb #ac62bf40
 def write_submission(crawl: Crawl, ensemble: Ensemble, path: Path, device: str = "auto") -> None:
     """Predict the unlabelled test rows, or all test rows if every one has a label."""
     rows = crawl.rows("submit") if len(crawl.rows("submit")) else crawl.rows("test")
@@ -137,7 +137,7 @@ def write_submission(crawl: Crawl, ensemble: Ensemble, path: Path, device: str =
         pairs = zip(crawl.manifest["image"].iloc[rows], np.concatenate(best), strict=True)
         archive.writestr("predictions.txt", "".join(f"{image} {' '.join(map(str, five))}\n" for image, five in pairs))
 
-
+# %% ../../nbs/06_ensemble.ipynb #61960522
 def compare_fusions(crawl: Crawl, ensemble: Ensemble, device: str = "auto") -> pd.DataFrame:
     """Test accuracy of the members and of every fusion, with the change in top-1 from the plain average."""
     chosen, members, views = pick_device(device), ensemble.members, ensemble.views

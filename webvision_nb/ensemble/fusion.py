@@ -38,7 +38,7 @@ class Fused:
                 total = total + weight * (np.exp(values) if self.rule == "probabilities" else values)
         return log_softmax(total if self.rule == "logits" else np.log(total.clip(1e-300)), axis=1)
 
-# %% ../../nbs/06_ensemble/1_fusion.ipynb #c4845a5b
+# %% ../../nbs/06_ensemble/1_fusion.ipynb #c590814f
 def _loss(chances: Array) -> Array:
     return -np.log(chances).mean(axis=-1)
 
@@ -46,14 +46,14 @@ def _loss(chances: Array) -> Array:
 def equally(chances: Array) -> Array:
     return np.full(len(chances), 1 / len(chances))
 
-
+# %% ../../nbs/06_ensemble/1_fusion.ipynb #761c1240
 def by_likelihood(chances: Array) -> Array:
     weights = equally(chances)
     for _ in range(200):
         weights = weights * (chances / (weights @ chances)).mean(axis=1)
     return weights
 
-
+# %% ../../nbs/06_ensemble/1_fusion.ipynb #e4aa889c
 def _greedy(chances: Array, rounds: int = 50) -> Array:
     picks, losses, total = [], [], np.zeros(chances.shape[1])
     for count in range(1, rounds + 1):
@@ -64,7 +64,7 @@ def _greedy(chances: Array, rounds: int = 50) -> Array:
     best = picks[: np.argmin(losses) + 1]
     return np.bincount(best, minlength=len(chances)) / len(best)
 
-
+# %% ../../nbs/06_ensemble/1_fusion.ipynb #ce812727
 def by_search(chances: Array, bags: int = 20) -> Array:
     # Half of a handful would often hold only the bad members.
     if len(chances) < 8:
@@ -75,7 +75,7 @@ def by_search(chances: Array, bags: int = 20) -> Array:
         weights[half] += _greedy(chances[half]) / bags
     return weights
 
-
+# %% ../../nbs/06_ensemble/1_fusion.ipynb #f23ccbe3
 def by_dropping(chances: Array) -> Array:
     kept = np.ones(len(chances), bool)
     while kept.sum() > 1:
@@ -92,7 +92,7 @@ def by_dropping_then_search(chances: Array) -> Array:
     weights[weights > 0] = by_search(chances[weights > 0])
     return weights
 
-
+# %% ../../nbs/06_ensemble/1_fusion.ipynb #5aa408d6
 def by_accuracy(hits: Array, classes: int) -> Array:
     right = (hits.sum(axis=1) + 1) / (hits.shape[1] + 2)
     weights = np.log((classes - 1) * right / (1 - right)).clip(1e-3)

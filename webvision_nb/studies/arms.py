@@ -65,7 +65,7 @@ ABLATION_SETTINGS = {
     "paper": AblationSettings(224, None, 120, 256, 0.1, 0.08, 0.4, 0.875),
 }
 
-# %% ../../nbs/08_tricks/1_arms.ipynb #13a196cf
+# %% ../../nbs/08_tricks/1_arms.ipynb #ee958d6d
 def arm_schedule(tricks: Collection[str], settings: AblationSettings, longer: bool = False) -> Schedule:
     factor = 4 if "scaling" in tricks else 1
     epochs = round(settings.epochs * 200 / 120) if longer and "mixup" in tricks else settings.epochs
@@ -82,7 +82,7 @@ def arm_schedule(tricks: Collection[str], settings: AblationSettings, longer: bo
         mixup=0.2 if "mixup" in tricks else 0.0,
     )
 
-
+# %% ../../nbs/08_tricks/1_arms.ipynb #3e04b537
 def initialise(network: nn.Module, zero_gamma: bool) -> None:
     for module in network.modules():
         if isinstance(module, nn.Conv2d | nn.Linear):

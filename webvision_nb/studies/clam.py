@@ -155,7 +155,7 @@ def run_clam(
     record(crawl.run, "clam", table := pd.concat(tables, ignore_index=True))
     return table
 
-# %% ../../nbs/10_clam.ipynb #5f1edf0b
+# %% ../../nbs/10_clam.ipynb #ac18a752
 def final_figures(runs: pd.DataFrame) -> pd.DataFrame:
     late = runs[runs["epoch"] > runs["epoch"].max() - 3].drop(columns=["epoch", "loss", "rows"])
     return late.groupby(["arm", "mode", "seed"], sort=False).mean(numeric_only=True).reset_index()
@@ -165,7 +165,7 @@ def summarise_clam(runs: pd.DataFrame) -> pd.DataFrame:
     arms = final_figures(runs).drop(columns=["mode", "rate", "seed"]).groupby("arm", sort=False)
     return pd.concat([arms.size().rename("seeds"), arms.mean()], axis=1).reset_index()
 
-
+# %% ../../nbs/10_clam.ipynb #c9aa0b9a
 def clam_comparisons(runs: pd.DataFrame) -> pd.DataFrame:
     """Each arm's change from no noise, and the controls' from their like. Arms that have not run are left out."""
     ends = final_figures(runs)

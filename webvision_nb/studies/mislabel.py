@@ -25,14 +25,14 @@ from ..core.sampling import Sampler, Targets
 from ..core.store import Array, digest
 from ..core.tables import write_csv
 
-# %% ../../nbs/10_clam/1_mislabel.ipynb #f51b7db8
+# %% ../../nbs/10_clam/1_mislabel.ipynb #037ddccf
 def mislabel(labels: Array, classes: int, rate: float, rng: np.random.Generator) -> Array:
     require(0 <= rate <= 1, f"A rate of mislabelling is from 0 to 1, not {rate}.")
     spoilt, rows = labels.copy(), rng.permutation(len(labels))[: round(rate * len(labels))]
     spoilt[rows] = (labels[rows] + rng.integers(1, classes, len(rows))) % classes
     return spoilt
 
-
+# %% ../../nbs/10_clam/1_mislabel.ipynb #18d19ab3
 def planted(labels: Array, classes: int, rate: float, seed: int, epochs: int | None = None) -> Array:
     """Labels spoilt once, or with `epochs` a fresh draw for each. Both start from the same errors."""
     rng = np.random.default_rng([seed, round(rate * 1e6)])

@@ -3,10 +3,9 @@
 # %% auto #0
 __all__ = ['Scene', 'Scenes', 'read_boxes', 'read_voc', 'read_mask', 'read_ade', 'simulate_scenes']
 
-# %% ../../nbs/09_transfer/1_scenes.ipynb #b89fb9a3
+# %% ../../nbs/09_transfer/1_scenes.ipynb #8ef73f3f
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.resources import files
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -14,6 +13,7 @@ import numpy as np
 from PIL import Image
 
 from ..core.cache import key_of
+from ..core.examples import example_garments
 from ..core.images import SUFFIXES, ImageError, open_image, read_bytes
 from ..core.params import UserError, require
 from ..core.store import Array, digest, progress
@@ -110,11 +110,11 @@ def read_ade(root: Path) -> Scenes:
     highest = max((read_mask(scene.annotation).max() for scene in progress(train + test, "Reading masks")), default=0)
     return _checked(root, train, test, [str(number + 1) for number in range(highest)])
 
-# %% ../../nbs/09_transfer/1_scenes.ipynb #b9bf2a4c
+# %% ../../nbs/09_transfer/1_scenes.ipynb #4438e8cc
 def simulate_scenes(folder: Path, count: int = 160) -> None:
-    with (files("webvision_nb") / "assets" / "fashion_mnist.npz").open("rb") as file, np.load(file) as source:
-        wanted = np.isin(source["labels"], (0, 1, 7, 8))
-        pictures, labels = source["images"][wanted], source["labels"][wanted]
+    pictures, labels = example_garments()
+    wanted = np.isin(labels, (0, 1, 7, 8))
+    pictures, labels = pictures[wanted], labels[wanted]
     rng, names, cut = np.random.default_rng(0), list(GARMENTS), count * 3 // 4
     for number in range(count):
         canvas, mask, objects = rng.integers(0, 40, (96, 96), np.uint8), np.ones((96, 96), np.uint8), ""

@@ -26,7 +26,7 @@ from ..core.networks import Network, has_fixed_size
 from ..core.params import require
 from ..core.store import Array
 
-# %% ../../nbs/09_transfer/2_task_networks.ipynb #37bc68fc
+# %% ../../nbs/09_transfer/2_task_networks.ipynb #a70c8b50
 def stage_ends(backbone: Any) -> list[str]:
     """The names of the modules that give the three coarsest maps."""
     ends: dict[int, str] = {}
@@ -42,7 +42,7 @@ def stage_ends(backbone: Any) -> list[str]:
         backbone.eval().forward_features(torch.zeros(1, 3, 256, 256))
     return [ends[side] for side in sorted(ends)[2::-1]]
 
-
+# %% ../../nbs/09_transfer/2_task_networks.ipynb #398bc9bc
 class Pyramid(nn.Module):
     def __init__(self, network: Network, width: int) -> None:
         super().__init__()
@@ -72,7 +72,7 @@ class Pyramid(nn.Module):
         normed = (norm(one) for norm, one in zip(self.norms, self.maps(images), strict=True))
         return self.join(OrderedDict((str(level), one) for level, one in enumerate(normed)))
 
-# %% ../../nbs/09_transfer/2_task_networks.ipynb #4052f847
+# %% ../../nbs/09_transfer/2_task_networks.ipynb #1f56b0ac
 def _in_float32(module: nn.Module, inputs: Any, output: Any) -> Any:
     """A forward hook, for a tensor or any nest of them."""
     if isinstance(output, Tensor):
@@ -107,7 +107,7 @@ class Detector(nn.Module):
     def forward(self, images: list[Tensor], targets: list[dict[str, Tensor]] | None = None) -> Any:
         return sum(self.rcnn(images, targets).values()) if self.training else self.rcnn(images)
 
-
+# %% ../../nbs/09_transfer/2_task_networks.ipynb #51bc4918
 class Segmenter(nn.Module):
     def __init__(self, network: Network, classes: int, width: int) -> None:
         super().__init__()

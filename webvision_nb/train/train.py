@@ -4,7 +4,7 @@
 __all__ = ['Setup', 'choose_architecture', 'choose_schedule', 'train_and_save', 'image_setup', 'loss_name', 'train_on',
            'train_model', 'results_table', 'check_wanted', 'latest_or_new', 'gains_table']
 
-# %% ../../nbs/03_train.ipynb #6f8b879f
+# %% ../../nbs/03_train.ipynb #25addc4f
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
@@ -19,7 +19,8 @@ from ..core.crawl import Crawl
 from ..core.device import pick_device
 from ..core.inference import predictions
 from ..core.loader import view_batches
-from ..core.loop import Loss, Schedule, fit
+from ..core.loop import Schedule, fit
+from ..core.losses import Loss
 from ..core.method import own_method
 from ..core.metrics import accuracy, label_ranks, paired_gain, read_out
 from ..core.model import Model, crop_features, save_model, view_of
@@ -31,7 +32,7 @@ from ..core.store import Array
 from .saving import Trained, curve_rows, keep_model
 from .training_set import TrainingSet, choose_training_set
 
-# %% ../../nbs/03_train.ipynb #15db3e7e
+# %% ../../nbs/03_train.ipynb #1354371c
 def choose_architecture(crawl: Crawl, model: str, pretrained: bool, options: Options) -> Architecture:
     scale = pick_preset(crawl, options.preset)
     preset, config = PRESETS[scale], timm_config(model)
@@ -47,7 +48,7 @@ def choose_architecture(crawl: Crawl, model: str, pretrained: bool, options: Opt
     # Test crops match the training crops, which cover more of the image in the short presets.
     return Architecture(model, scale, size, 0.875 if preset.min_area < 0.5 else 0.94, stem_pool=size > 48, **colours)
 
-
+# %% ../../nbs/03_train.ipynb #e9a0416d
 def choose_schedule(architecture: Architecture, pretrained: bool, count: int, options: Options) -> Schedule:
     preset = PRESETS[architecture.scale]
     batch_size = options.batch_size or (preset.batch_size // 2 if pretrained else preset.batch_size)
@@ -63,7 +64,7 @@ def choose_schedule(architecture: Architecture, pretrained: bool, count: int, op
     rate = options.learning_rate or preset.rate_per_256 * batch_size / 256
     return Schedule(epochs, batch_size, rate, weight_decay=preset.weight_decay, mixup=preset.mixup, **common)
 
-# %% ../../nbs/03_train.ipynb #4fea04a9
+# %% ../../nbs/03_train.ipynb #eda40435
 # The network, its training inputs, and its logits for the curve's rows.
 Setup = tuple[Network, TrainingImages, Callable[[], Array]]
 
@@ -109,7 +110,7 @@ def train_and_save(
         about["own_loss"] = own_method(loss)
     return keep_model(crawl, name, training_set, about, [train_and_save, setup], train, options, together=True)
 
-
+# %% ../../nbs/03_train.ipynb #47555f3c
 def image_setup(crawl: Crawl, network: Network, rows: Array, device: torch.device, **changes: Any) -> Setup:
     """Train the whole network on images, with its preset's augmentation and any `changes` to that."""
     architecture, network = network.architecture, network.place(device)
@@ -126,7 +127,7 @@ def image_setup(crawl: Crawl, network: Network, rows: Array, device: torch.devic
 
     return network, TrainingImages(crawl.sources(rows), sizes, replace(augmentation, **changes), device), logits
 
-# %% ../../nbs/03_train.ipynb #8d94f8dc
+# %% ../../nbs/03_train.ipynb #8647bc67
 def loss_name(loss: str | Loss) -> str:
     return own_method(loss)["name"] if callable(loss) else choose(loss, ("ce", "bce"), "loss")
 
@@ -160,7 +161,7 @@ def train_on(
     own = None if isinstance(loss, str) else loss
     return train_and_save(crawl, name, training_set, schedule, about, setup, options, epochs, loss=own)
 
-
+# %% ../../nbs/03_train.ipynb #2c39e08b
 def train_model(
     crawl: Crawl,
     model: str = "seresnext",
@@ -195,7 +196,7 @@ def train_model(
     training_set = choose_training_set(crawl, rows, weights, sampling, scores, chosen.device)
     return train_on(crawl, training_set, model, pretrained, chosen, snapshots, loss)
 
-
+# %% ../../nbs/03_train.ipynb #94c6a716
 def results_table(models: Sequence[Model]) -> pd.DataFrame:
     """Test accuracy on the central crop."""
     rows = []
