@@ -12,17 +12,8 @@ from torch import Tensor
 
 from .params import require
 
-# %% ../../nbs/core/losses.ipynb #2102373d
+# %% ../../nbs/core/losses.ipynb #937a605d
 Loss = Callable[[Tensor, Tensor], Tensor]  # from logits and targets, both rows × classes, to a loss for each row
-
-
-def _summed_own_loss(logits: Tensor, targets: Tensor, loss: Loss) -> Tensor:
-    """A loss need not be linear in its targets, so it sees rows that sum to 1, and is weighted afterwards."""
-    weights = targets.sum(1, keepdim=True)
-    each = loss(logits.float(), torch.where(weights > 0, targets / weights, 1 / targets.shape[1]))
-    fits = isinstance(each, Tensor) and each.shape == (len(logits),) and each.requires_grad == logits.requires_grad
-    require(fits, 'loss must return a tensor with one differentiable value for each row, as with reduction="none".')
-    return (each * weights[:, 0]).sum()
 
 
 def summed_loss(logits: Tensor, targets: Tensor, kind: str | Loss) -> Tensor:
@@ -42,3 +33,12 @@ def mix_up(batch: Tensor, targets: Tensor, share: float) -> tuple[Tensor, Tensor
 def distillation_loss(logits: Tensor, teacher_logits: Tensor, temperature: float) -> Tensor:
     softened = (teacher_logits.float() / temperature).softmax(1)
     return temperature**2 * summed_loss(logits.float() / temperature, softened, "ce")
+
+# %% ../../nbs/core/losses.ipynb #1f16bdd6
+def _summed_own_loss(logits: Tensor, targets: Tensor, loss: Loss) -> Tensor:
+    """A loss need not be linear in its targets, so it sees rows that sum to 1, and is weighted afterwards."""
+    weights = targets.sum(1, keepdim=True)
+    each = loss(logits.float(), torch.where(weights > 0, targets / weights, 1 / targets.shape[1]))
+    fits = isinstance(each, Tensor) and each.shape == (len(logits),) and each.requires_grad == logits.requires_grad
+    require(fits, 'loss must return a tensor with one differentiable value for each row, as with reduction="none".')
+    return (each * weights[:, 0]).sum()

@@ -85,7 +85,7 @@ def show_intervals(names: Sequence[str], table: pd.DataFrame, column: str, label
     axis.set(xlabel=label, ylim=(len(table) - 0.5, -0.5))
     plt.show()
 
-# %% ../../nbs/core/plots.ipynb #74682302
+# %% ../../nbs/core/plots.ipynb #f23ecb0a
 def show_as_jpeg() -> None:
     """Show the current figure, and close it."""
     content = io.BytesIO()
@@ -99,7 +99,9 @@ def show_pictures(pictures: Sequence[Any], titles: Sequence[str] = (), columns: 
     columns = columns or len(pictures)
     rows = -(-len(pictures) // columns)
     title_lines = max((title.count("\n") + 1 for title in titles), default=0)
-    _, axes = plt.subplots(rows, columns, figsize=(columns * inches, rows * (inches + 0.17 * title_lines)))
+    _, axes = plt.subplots(
+        rows, columns, figsize=(columns * inches, rows * (inches + 0.17 * title_lines)), squeeze=False
+    )
     for axis in axes.flat:
         axis.set_axis_off()
     for axis, picture in zip(axes.flat, pictures, strict=False):
