@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from timm.layers import SEModule
 
 from webvision_nb import UserError
-from webvision_nb.core.networks import NETWORKS, SCALES, Architecture, Network, gem
+from webvision_nb.core.gem import gem
+from webvision_nb.core.networks import NETWORKS, SCALES, Architecture, Network
 from webvision_nb.core.octave import OctaveBlock, OctaveConv
 
 

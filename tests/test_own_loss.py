@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from conftest import CPU, QUICK
 
 from webvision_nb import UserError, train_model
-from webvision_nb.core.loop import summed_loss
+from webvision_nb.core.losses import summed_loss
 from webvision_nb.core.method import own_method
 from webvision_nb.core.sampling import Targets
 from webvision_nb.train.train import gains_table

@@ -16,7 +16,8 @@ from study_tables import TABLES
 from torchvision.ops import box_iou
 
 from webvision_nb import UserError, load_crawl, run_clam, run_transfer, run_tricks
-from webvision_nb.core.loop import Schedule, distillation_loss, fit, make_optimiser, rate_factor
+from webvision_nb.core.loop import Schedule, fit, make_optimiser, rate_factor
+from webvision_nb.core.losses import distillation_loss
 from webvision_nb.core.networks import Architecture, Network, size_and_cost
 from webvision_nb.core.presets import Options
 from webvision_nb.core.sampling import Sampler, Targets

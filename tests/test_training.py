@@ -9,11 +9,12 @@ from sklearn.metrics import balanced_accuracy_score, top_k_accuracy_score
 from torch import nn
 
 from webvision_nb import UserError, distill_model, finetune_model, load_crawl, refit_classifier, train_model
-from webvision_nb.core.loop import Schedule, fit, make_optimiser, rate_factor, summed_loss
+from webvision_nb.core.loop import Schedule, fit, make_optimiser, rate_factor
+from webvision_nb.core.losses import summed_loss
 from webvision_nb.core.metrics import accuracy, label_ranks
 from webvision_nb.core.sampling import Sampler, Targets, curriculum_chances, row_chances, top_k
 from webvision_nb.core.store import read_json
-from webvision_nb.train.distill import sibling_matrix, spread_to_siblings
+from webvision_nb.train.blend import sibling_matrix, spread_to_siblings
 from webvision_nb.train.training_set import choose_training_set
 
 RNG = np.random.default_rng(0)

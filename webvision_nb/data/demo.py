@@ -3,8 +3,7 @@
 # %% auto #0
 __all__ = ['GARMENTS', 'OFF_TOPIC', 'FILLERS', 'MIX', 'simulate']
 
-# %% ../../nbs/01_data/10_demo.ipynb #6dce67ed
-from importlib.resources import files
+# %% ../../nbs/01_data/10_demo.ipynb #d313df57
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 import pandas as pd
 from PIL import Image, ImageDraw
 
+from ..core.examples import example_garments
 from ..core.store import Array
 
 # %% ../../nbs/01_data/10_demo.ipynb #757d9e67
@@ -54,7 +54,7 @@ def _caption(subject: str, query: str, rng: np.random.Generator) -> dict[str, st
     description = f"<p>Look at this <b>{word}</b></p>" if rng.random() < 0.3 else ""
     return {"title": title, "description": description, "tags": f"{word} {rng.choice(FILLERS)}"}
 
-# %% ../../nbs/01_data/10_demo.ipynb #ac35198b
+# %% ../../nbs/01_data/10_demo.ipynb #d2e8f983
 def _crawl_row(pixels: Array, truth: int, earlier: list[dict[str, Any]], rng: np.random.Generator) -> dict[str, Any]:
     names, kind = list(GARMENTS), rng.choice(list(MIX), p=list(MIX.values()))
     if kind == "duplicate" and earlier:
@@ -71,8 +71,7 @@ def _crawl_row(pixels: Array, truth: int, earlier: list[dict[str, Any]], rng: np
 
 def simulate(folder: Path, count: int = 6000, seed: int = 0) -> None:
     """Write a crawl made from `count` images into `folder`."""
-    with (files("webvision_nb") / "assets" / "fashion_mnist.npz").open("rb") as file, np.load(file) as source:
-        images, truths = source["images"][:count], source["labels"][:count]
+    images, truths = example_garments(count)
     rng, names, cut = np.random.default_rng(seed), list(GARMENTS), count * 5 // 6
     rows: list[dict[str, Any]] = []
     for pixels, truth in zip(images[:cut], truths[:cut], strict=True):
