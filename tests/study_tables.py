@@ -1,9 +1,22 @@
-"""The tables of docs/studies.md and docs/challenge.md, from however many rows docs/results holds."""
+"""The tables of docs/studies.md and docs/challenge.md, from however many rows docs/results holds.
+
+As a script, draw docs/findings.png.
+"""
+
+from pathlib import Path
 
 import pandas as pd
 
 from webvision_nb.challenge.challenge import challenge_tables, summarise_ingredients, summarise_leaderboard
 from webvision_nb.challenge.entries import BALANCED, PLAIN
+from webvision_nb.challenge.findings import (
+    FROZEN_SETS,
+    PRETRAINED_SIDE,
+    SCRATCH_SIDE,
+    show_findings,
+    side_gains,
+    stored_findings,
+)
 from webvision_nb.core.study import stored_results
 from webvision_nb.studies.clam import clam_claims, clam_comparisons, summarise_clam
 from webvision_nb.studies.tricks import summarise_tricks
@@ -128,7 +141,38 @@ def ingredients(runs):
     }
 
 
+def findings():
+    stored, shown = stored_findings(), {}
+    for side, title in {SCRATCH_SIDE: "From scratch", PRETRAINED_SIDE: "Pretrained"}.items():
+        gains = side_gains(stored, side)
+        shown |= {"Method": gains.index.tolist(), title: changes(gains), f"{title}: verdict": gains["verdict"].tolist()}
+    return pd.DataFrame(shown)
+
+
+def findings_by_set():
+    stored, shown = stored_findings(), {}
+    for data in FROZEN_SETS:
+        gains = side_gains(stored[stored["data"] == data], PRETRAINED_SIDE)
+        cells = zip(changes(gains), gains["verdict"], strict=True)
+        shown["Method"] = gains.index.tolist()
+        shown[f"`{data}`"] = [f"**{text}**" if found in ("helps", "hurts") else text or found for text, found in cells]
+    return pd.DataFrame(shown)
+
+
+def frozen_controls():
+    rows = []
+    for name in [*FROZEN_SETS, "flickr10_scratch"]:
+        if len(runs := stored_results(f"frozen_{name}")):
+            control, machines = runs[runs["method"] == "control"], "; ".join(runs["hardware"].unique())
+            accuracy, seeds = percent([control["top1_class"].mean()])[0], str(runs["seed"].nunique())
+            rows.append([f"`frozen_{name}.csv`", f"{control['rows'].iloc[0]:,.0f}", accuracy, seeds, machines])
+    return pd.DataFrame(rows, columns=["File", "Training rows", "Control", "Seeds", "Hardware"])
+
+
 TABLES = {
+    "findings": findings,
+    "findings_by_set": findings_by_set,
+    "frozen_controls": frozen_controls,
     "studies_progress": progress,
     "tricks": from_file("tricks_cifar10", tricks),
     "tricks_noisy": from_file("tricks_cifar10n_worst", tricks),
@@ -139,3 +183,6 @@ TABLES = {
     "leaderboard": from_file("flickr10_challenge", leaderboard),
     "ingredients": from_file("flickr10_challenge", ingredients),
 }
+
+if __name__ == "__main__":
+    show_findings(file=Path(__file__).resolve().parent.parent / "docs/findings.png")

@@ -18,14 +18,16 @@ from webvision_nb.challenge.challenge import (
 )
 from webvision_nb.challenge.engine import Engine, lacking_signals, needed_models, passes_confusion, predict_by_fold
 from webvision_nb.challenge.entries import BALANCED, FOLDS, INGREDIENTS, MEMBERS
+from webvision_nb.challenge.findings import network_gains
+from webvision_nb.challenge.frozen import FROZEN_METHODS
 from webvision_nb.core.inference import features, likeliest
 from webvision_nb.core.presets import Options
 from webvision_nb.core.sampling import top_k
 
 
-def test_all_sixteen_entries_run_and_each_member_trains_once(tiny, capsys):
+def test_all_sixteen_entries_run_and_each_member_trains_once(tiny, capsys, tmp_path):
     planned = plan_challenge(tiny, epochs=1, **QUICK)
-    outcome = run_challenge(tiny, epochs=1, **QUICK)
+    outcome = run_challenge(tiny, epochs=1, results=tmp_path / "results.csv", **QUICK)
     assert outcome.leaderboard["team"].value_counts().to_dict() == {
         "bigvideo": 5,
         "huaweicloud": 5,
@@ -34,6 +36,12 @@ def test_all_sixteen_entries_run_and_each_member_trains_once(tiny, capsys):
         "control": 3,
     }
     assert outcome.ingredients["gain"].notna().all()
+    # Every method of the findings' figure, but our own two, is found in the stored table.
+    drawn = network_gains(pd.read_csv(tmp_path / "results.csv")).set_index("method")["gain"]
+    assert drawn.notna().all() and drawn.index.tolist() == list(FROZEN_METHODS)[:-2]
+    added = outcome.ingredients.set_index("ingredient")["gain"]
+    assert drawn["natural sampling"] == pytest.approx(-added["balanced sampling"], abs=1e-4)
+    assert drawn["confusion cleaning"] == pytest.approx(added["confusion cleaning"], abs=1e-4)
     trained = [line.split()[1] for line in capsys.readouterr().out.splitlines()]
     assert len(trained) == len(set(trained)) and set(trained) <= set(planned["model"])
     assert len(trained) > len(planned) - 4  # other tests may have trained the very same model

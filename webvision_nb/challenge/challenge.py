@@ -4,7 +4,7 @@
 __all__ = ['select_entries', 'plan_challenge', 'Challenge', 'challenge_tables', 'run_challenge', 'summarise_leaderboard',
            'summarise_ingredients']
 
-# %% ../../nbs/07_challenge.ipynb #44904a41
+# %% ../../nbs/07_challenge.ipynb #2e4f4481
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .engine import Engine, lacking_signals, needed_models
+from .engine import Engine, lacking_signals, needed_models, network_settings
 from .entries import BALANCED, ENTRIES, INGREDIENTS, MEMBERS, PLAIN, PUBLISHED_TOP5
+from .findings import summarise_changes
 from ..core.crawl import Crawl
 from ..core.device import pick_device
 from ..core.gold import read_gold
@@ -24,7 +25,7 @@ from ..core.networks import Architecture, size_and_cost
 from ..core.params import as_list, choose, require
 from ..core.presets import read_options
 from ..core.store import Array, digest, read_json
-from ..core.study import ResultsFile, paired_seed_gain, seed_list, verdict
+from ..core.study import ResultsFile, seed_list
 from ..core.tables import write_csv
 from ..ensemble.ensemble import ranks_on_test, save_ensemble
 from ..ensemble.members import Ensemble
@@ -128,7 +129,7 @@ def challenge_tables(runs: pd.DataFrame) -> Challenge:
         added.rename(columns=names).reset_index(drop=True),
     )
 
-# %% ../../nbs/07_challenge.ipynb #c5de817f
+# %% ../../nbs/07_challenge.ipynb #5d54b7e7
 def run_challenge(
     crawl: Crawl,
     team: str = "all",
@@ -152,12 +153,8 @@ def run_challenge(
     """
     chosen, entries = read_options(options), select_entries(team, entry)
     engines = {seed: Engine(crawl, replace(chosen, seed=seed)) for seed in seed_list(chosen.seed, seeds)}
-    device, count = pick_device(chosen.device), len(crawl.rows("train"))
-    plain = choose_architecture(crawl, "resnet", False, chosen)
-    schedule = vars(choose_schedule(plain, False, count, chosen))
-    settings = {"preset": plain.scale, "image_size": plain.image_size, "train_rows": count}
-    settings |= {name: schedule[name] for name in ("epochs", "batch_size", "learning_rate", "accumulate")}
-    finished = ResultsFile(results, crawl, settings, device, chosen.force)
+    device = pick_device(chosen.device)
+    finished = ResultsFile(results, crawl, network_settings(crawl, chosen), device, chosen.force)
     rows = [
         finished.rows({"name": name, "seed": seed}, partial(_compare, engine, *pair))
         for name, pair in _comparisons(crawl, entries).items()
@@ -181,28 +178,20 @@ def run_challenge(
         save_ensemble(crawl, member, ENTRIES[name].fusion, name.replace("/", "-"), device, chosen.force)
     return outcome
 
-# %% ../../nbs/07_challenge.ipynb #a99c873d
-def _over_seeds(changes: pd.Series) -> dict[str, Any]:
-    known = changes.dropna().to_numpy()
-    if not len(known):
-        return {"gain": np.nan, "low": np.nan, "high": np.nan, "verdict": ""}
-    gain = paired_seed_gain(known)
-    return gain | {"verdict": verdict(gain["low"], gain["high"])}
-
-
+# %% ../../nbs/07_challenge.ipynb #c5161dc5
 def summarise_leaderboard(board: pd.DataFrame) -> pd.DataFrame:
     balanced, table = board[board["entry"] == "balanced"].set_index("seed")["top1_class"], []
     for (team, entry), own in board.groupby(["team", "entry"], sort=False):
         row = {"entry": f"{team} {entry}", "seeds": len(own), "models": own["models"].max()}
         row |= own[["top1_class", "top5_class", "published_top5"]].mean().to_dict()
         changes = own.set_index("seed")["top1_class"] - balanced
-        table.append(row | _over_seeds(changes[:0] if entry == "balanced" else changes))
+        table.append(row | summarise_changes(changes[:0] if entry == "balanced" else changes))
     return pd.DataFrame(table)
 
 
 def summarise_ingredients(added: pd.DataFrame) -> pd.DataFrame:
     table = []
     for (name, against), own in added.groupby(["ingredient", "against"], sort=False):
-        row = {"ingredient": name, "against": against, "seeds": own["gain"].count(), **_over_seeds(own["gain"])}
+        row = {"ingredient": name, "against": against, "seeds": own["gain"].count(), **summarise_changes(own["gain"])}
         table.append(row | {"verdict": row["verdict"] or own["note"].iloc[0]})
     return pd.DataFrame(table)

@@ -89,7 +89,7 @@ def _pci() -> tuple[dict[str, MemberSpec], dict[str, Entry]]:
         "pci/1": Entry(tuple(specs), "average")
     }
 
-# %% ../../nbs/07_challenge/1_entries.ipynb #56022fac
+# %% ../../nbs/07_challenge/1_entries.ipynb #fd8bea82
 PLAIN, BALANCED = "resnet-natural", "resnet-balanced"
 FOLDS = {f"fold-{fold}": MemberSpec("train", "resnet", rows=f"without fold {fold}") for fold in range(5)}
 CONTROLS = {
@@ -101,6 +101,8 @@ CONTROLS = {
     "confusion": MemberSpec("train", "resnet", rows="confusion", sampling="balanced"),
     "coarse-cleaned": MemberSpec("train", "resnet", rows="coarse", sampling="balanced"),
 }
+
+# %% ../../nbs/07_challenge/1_entries.ipynb #7b154665
 INGREDIENTS = {
     "balanced sampling": (BALANCED, PLAIN),
     "square-root sampling": ("resnet-sqrt", PLAIN),
@@ -122,21 +124,25 @@ INGREDIENTS = {
     "retrieval votes": ("y_y/3", "y_y/2"),
     "mid-training checkpoints": ("y_y/4", "y_y/1"),
     "fusion of fusions": ("y_y/5", "y_y/1"),
+    "fusion: average": ("fusion/average", BALANCED),
     **{f"fusion: {name}": (f"fusion/{name}", "fusion/average") for name in FUSIONS if name != "average"},
 }
+
+# %% ../../nbs/07_challenge/1_entries.ipynb #5de79cee
 _TEAMS = (_bigvideo(), _huaweicloud(), _y_y(), _pci())
 MEMBERS = {name: spec for specs, _ in _TEAMS for name, spec in specs.items()} | FOLDS | CONTROLS
 ENTRIES = {name: entry for _, entries in _TEAMS for name, entry in entries.items()}
 ENSEMBLES = ENTRIES | {f"fusion/{name}": Entry(ENTRIES["y_y/1"].members, name) for name in FUSIONS}
 
-# %% ../../nbs/07_challenge/1_entries.ipynb #8c5af489
+# %% ../../nbs/07_challenge/1_entries.ipynb #81de5e4e
 PUBLISHED_TOP5 = {
     "bigvideo": (0.8201, 0.8202, 0.8201, 0.8194, 0.8205),
     "huaweicloud": (0.8046, 0.8107, 0.8115, 0.8111, 0.8115),
     "y_y": (0.8069, 0.8061, 0.8045, 0.7975, 0.8050),
     "pci": (0.7792,),
 }
-# Where each setting of `preset=paper` comes from.
+
+# %% ../../nbs/07_challenge/1_entries.ipynb #d17cf72e
 ORIGINS = {
     "networks, members and fusion of each entry": "published; details chosen as stated in 07_challenge/1_entries",
     "training rows: the official lists, from scratch": "published",
