@@ -67,17 +67,16 @@ def test_a_head_is_the_logistic_regression_that_its_method_describes(tiny, heads
     assert np.mean(predicted_classes(heads, spec, test) == expected) > 0.98
 
 
-def test_noisy_labels_get_a_stronger_penalty_than_clean_ones():
-    rng, truth = np.random.default_rng(0), np.arange(900) % 3
-    # The classes differ along a direction of little spread, which only a weak penalty can use.
-    points = (rng.normal(size=(900, 60)) * np.linspace(0.1, 2, 60)).astype(np.float32)
-    points[:, :3] += 0.5 * np.eye(3)[truth]
-    noisy = np.where(rng.random(900) < 0.6, rng.integers(0, 3, 900), truth)
-    clean_penalty, noisy_penalty = (
-        tune_head(points[:600], TopK(given[:600, None], np.ones((600, 1))), 3, (points[600:], given[600:])).penalty
-        for given in (truth, noisy)
+def test_the_penalty_is_sought_in_both_directions():
+    rng, labels = np.random.default_rng(0), np.arange(900) % 3
+    noise, signal = rng.normal(size=(900, 100)), np.eye(100)[labels]
+    # A signal in features of little spread needs a weak penalty. Among equal features, class means are best.
+    hidden, plain = (noise + 3 * signal) * np.linspace(0.1, 2, 100), noise + 2 * signal
+    weak, strong = (
+        tune_head(points[:150], TopK(labels[:150, None], np.ones((150, 1))), 3, (points[150:], labels[150:])).penalty
+        for points in (hidden.astype(np.float32), plain.astype(np.float32))
     )
-    assert clean_penalty < 0.25 and noisy_penalty > clean_penalty
+    assert weak < 0.25 < strong
 
 
 def test_test_labels_choose_nothing(tiny, heads):
