@@ -271,6 +271,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                              'webvision_nb/challenge/frozen.py'),
                                                'webvision_nb.challenge.frozen.HeadSpec': ( '07_challenge/frozen.html#headspec',
                                                                                            'webvision_nb/challenge/frozen.py'),
+                                               'webvision_nb.challenge.frozen.RecipeSpec': ( '07_challenge/frozen.html#recipespec',
+                                                                                             'webvision_nb/challenge/frozen.py'),
                                                'webvision_nb.challenge.frozen.TunedHead': ( '07_challenge/frozen.html#tunedhead',
                                                                                             'webvision_nb/challenge/frozen.py'),
                                                'webvision_nb.challenge.frozen.TunedHead.__call__': ( '07_challenge/frozen.html#tunedhead.__call__',
