@@ -61,6 +61,7 @@ speed: install
 
 tables: install
 	$(BIN)/python tests/doc_tables.py
+	$(BIN)/python tests/study_tables.py
 
 # nbdev leaves the modules of deleted notebooks behind, so the old export goes first.
 export: install
@@ -77,11 +78,11 @@ lab: install
 
 # The studies on real data (docs/studies.md). Each finished arm goes into its table under RESULTS and is not run
 # again, so `make studies` can be stopped, and carried on here or elsewhere. The most telling comparisons come first.
-.PHONY: studies study-tricks-first study-clam-first study-challenge study-tricks study-noisy study-clam study-transfer
+.PHONY: studies study-frozen study-tricks-first study-clam-first study-challenge study-tricks study-noisy study-clam study-transfer
 RESULTS ?= docs/results
 study = $(BIN)/papermill nbs/$(1).ipynb out.ipynb --log-output --no-progress-bar \
 	-p data $(or $(DATA),$(error Set DATA to the folder of data sets))/$(2) -p results $(RESULTS)/$(3).csv
-studies: study-tricks-first study-clam-first study-challenge study-tricks study-noisy study-clam study-transfer
+studies: study-frozen study-tricks-first study-clam-first study-challenge study-tricks study-noisy study-clam study-transfer
 
 study-tricks-first: install
 	$(call study,08_tricks,cifar10,tricks_cifar10) -p arms baseline,warmup,gamma,c,d,cosine
@@ -95,5 +96,10 @@ study-clam-first: install
 	$(call study,10_clam,cifar10,clam_cifar10) -p rates 0.17
 study-clam: install
 	$(call study,10_clam,cifar10,clam_cifar10) -p human $(DATA)/cifar10n_random1
+study-frozen: install
+	for name in flickr10 cats10 food50 birds50 cifar100n_8k; do \
+		$(call study,07_challenge,$$name,frozen_$$name) -p study frozen -p seeds 3 || exit; done
+	$(call study,07_challenge,flickr10,frozen_flickr10_scratch) -p study frozen -p seeds 3 \
+		-p encoder scratch -p preset demo -p epochs 12
 study-challenge: install
 	$(call study,07_challenge,flickr10,flickr10_challenge) -p team all -p preset demo -p epochs 12 -p seeds 3
