@@ -1,6 +1,7 @@
 """Run notebooks for the tests. As a script, refresh the outputs that they are committed with."""
 
 import os
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -10,6 +11,9 @@ import papermill
 
 NBS = Path(__file__).resolve().parent.parent / "nbs"
 ALL = sorted([*NBS.glob("*.ipynb"), *NBS.glob("[!.]*/*.ipynb")])
+
+# What a stage prints while its user waits.
+PROGRESS = re.compile(r"^(Training .+(, preset \w+|, seed \d+)|\w+ on the backbone \S+)\.\n", re.MULTILINE)
 
 
 def is_stage(path):
@@ -25,12 +29,25 @@ def printed(notebook):
     return "".join(out.get("text", "") for cell in notebook.cells for out in cell.get("outputs", []))
 
 
+def worth_keeping(outputs):
+    """Without progress lines, widgets and stderr, where bars and warnings go. Neighbouring texts are joined."""
+    kept = []
+    for out in outputs:
+        if out.get("name") == "stderr" or "application/vnd.jupyter.widget-view+json" in out.get("data", {}):
+            continue
+        if out.output_type != "stream":
+            kept.append(out)
+        elif text := PROGRESS.sub("", out.text):
+            before = kept.pop().text if kept and kept[-1].output_type == "stream" else ""
+            kept.append(nbformat.v4.new_output("stream", name="stdout", text=before + text))
+    return kept
+
+
 def refresh(path, folder):
     notebook = nbformat.read(path, 4)
     for cell, done in zip(notebook.cells, execute(path, folder).cells, strict=True):
         if cell.cell_type == "code":
-            # Progress bars and warnings go to stderr, and hold timings and local paths.
-            cell.outputs = [out for out in done.outputs if out.get("name") != "stderr"]
+            cell.outputs = worth_keeping(done.outputs)
     nbformat.write(notebook, path)
 
 

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['confident_joint', 'synonym_pairs', 'confusion_verdict', 'coarse_subset', 'coarse_verdict']
 
-# %% ../../nbs/02_filter/06_confusion.ipynb #0ad9a120
+# %% ../../nbs/02_filter/06_confusion.ipynb #4acee1c6
 import numpy as np
 from scipy import sparse
 
@@ -11,7 +11,7 @@ from ..core.arrays import blocks
 from ..core.sampling import TopK
 from ..core.store import Array
 
-# %% ../../nbs/02_filter/06_confusion.ipynb #3ff04aec
+# %% ../../nbs/02_filter/06_confusion.ipynb #1507484d
 def confident_joint(predicted: TopK, labels: Array, classes: int) -> tuple[sparse.csr_array, Array]:
     """Counts of given × guessed class, and each row's guess, which is -1 where it reaches no threshold."""
     sizes = np.bincount(labels, minlength=classes)
@@ -24,7 +24,7 @@ def confident_joint(predicted: TopK, labels: Array, classes: int) -> tuple[spars
     joint = sparse.csr_array((np.ones(sure.sum(), int), (labels[sure], guesses[sure])), (classes, classes))
     return joint.maximum(sparse.eye_array(classes, dtype=int)), guesses
 
-
+# %% ../../nbs/02_filter/06_confusion.ipynb #c02a0ca2
 def synonym_pairs(joint: sparse.csr_array) -> list[tuple[int, int]]:
     both_ways, own = sparse.triu(joint.minimum(joint.T), 1).tocoo(), joint.diagonal()
     pairs = zip(both_ways.row.tolist(), both_ways.col.tolist(), both_ways.data, strict=True)
@@ -40,7 +40,7 @@ def confusion_verdict(predicted: TopK, labels: Array, classes: int) -> tuple[Arr
     )
     return (guesses < 0) | (guesses == labels) | (predicted.classes[:, 0] == labels) | excused, pairs
 
-# %% ../../nbs/02_filter/06_confusion.ipynb #18396fd3
+# %% ../../nbs/02_filter/06_confusion.ipynb #4cfb5c33
 def coarse_subset(count: int, classes: int, seed: int = 0) -> Array:
     return np.random.default_rng(seed).random(count) < max(1 / 16, min(1 / 2, 100 * classes / count))
 

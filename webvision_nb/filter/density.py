@@ -3,14 +3,14 @@
 # %% auto #0
 __all__ = ['SUBSET_WEIGHTS', 'density_signal']
 
-# %% ../../nbs/02_filter/04_density.ipynb #1bf5a2fc
+# %% ../../nbs/02_filter/04_density.ipynb #0dc1b4d8
 import numpy as np
 from sklearn.cluster import KMeans
 
 from ..core.arrays import blocks, by_class
 from ..core.store import Array, progress
 
-# %% ../../nbs/02_filter/04_density.ipynb #59364fbc
+# %% ../../nbs/02_filter/04_density.ipynb #85b2b8a2
 SUBSET_WEIGHTS = (1.0, 0.5, 0.5)
 
 
@@ -22,7 +22,7 @@ def density_signal(features: Array, labels: Array) -> tuple[Array, Array]:
         others = features[members[::step]]
         near = np.quantile(others @ others.T, 0.4)  # for unit vectors, a higher cosine is a smaller distance
         counts = np.concatenate([(features[members[p]] @ others.T > near).sum(1) for p in blocks(len(members), 2000)])
-        counts[::step] -= 1
+        counts[::step] -= 1  # a picture is not its own neighbour
         if len(members) >= 10 and len(np.unique(counts)) >= 3:
             density[members] = counts / len(others)
             start = np.linspace(counts.max(), counts.min(), 3)[:, None]

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['DEBIAN_WORDNET', 'GET_WORDNET', 'wordnet', 'class_glosses', 'class_parents']
 
-# %% ../../nbs/02_filter/01_glosses.ipynb #229d178f
+# %% ../../nbs/02_filter/01_glosses.ipynb #5d28dae1
 import io
 import re
 import warnings
@@ -19,7 +19,7 @@ from ..core.params import require
 DEBIAN_WORDNET = Path("/usr/share/wordnet")
 GET_WORDNET = "Install WordNet with `python -m nltk.downloader wordnet` or `apt install wordnet-base`"
 
-# %% ../../nbs/02_filter/01_glosses.ipynb #1a5820b4
+# %% ../../nbs/02_filter/01_glosses.ipynb #1fd2cd6c
 @cache
 def wordnet() -> Any:
     """nltk's WordNet reader, or `None` where nltk or its corpus is not installed."""
@@ -46,7 +46,7 @@ def wordnet() -> Any:
             return None
     return nltk.corpus.wordnet
 
-
+# %% ../../nbs/02_filter/01_glosses.ipynb #6b85acd0
 def _synset(wnid: str) -> Any:
     if wordnet() is None or not re.fullmatch(r"n\d{8}", wnid):
         return None
@@ -71,13 +71,13 @@ def _gloss_of_id(wnid: str) -> str:
     except KeyError:
         return _gloss(synset) if (synset := _synset(wnid)) else ""
 
-# %% ../../nbs/02_filter/01_glosses.ipynb #cd20b570
+# %% ../../nbs/02_filter/01_glosses.ipynb #06458371
 def _by_name(name: str) -> Any:
     senses = wordnet().synsets(name.replace(" ", "_"), "n") if wordnet() else []
     things = [s for s in senses if any(step.name() == "physical_entity.n.01" for step in s.hypernym_paths()[0])]
     return next(iter(things or senses), None)
 
-
+# %% ../../nbs/02_filter/01_glosses.ipynb #d792c0c0
 def class_glosses(classes: pd.DataFrame) -> pd.DataFrame:
     """For each row of `label`, `wnid` and `gloss`: a plain `name`, the gloss to use, and its `source`."""
     rows = []
@@ -98,7 +98,7 @@ def class_glosses(classes: pd.DataFrame) -> pd.DataFrame:
         rows.append((label, name, wnid, gloss or name, source if gloss else "name"))
     return pd.DataFrame(rows, columns=["label", "name", "wnid", "gloss", "source"])
 
-
+# %% ../../nbs/02_filter/01_glosses.ipynb #8543ecc2
 def class_parents(crawl: Crawl) -> list[list[str]]:
     """Each class's parents in WordNet."""
     require(wordnet(), f"Siblings come from WordNet's hierarchy. {GET_WORDNET}, or set sibling_share to 0.")

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['WORDINGS', 'EVERYDAY', 'Prompts', 'make_prompts', 'Names', 'check_names', 'shortfall']
 
-# %% ../../nbs/02_filter/09_names.ipynb #567b7ded
+# %% ../../nbs/02_filter/09_names.ipynb #4fcfebbc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ from ..core.arrays import blocks
 from ..core.store import Array
 from .held_out import Table, discriminant, standing
 
-# %% ../../nbs/02_filter/09_names.ipynb #82ffcc02
+# %% ../../nbs/02_filter/09_names.ipynb #1e3c5a68
 WORDINGS = ("a photo of a {}.", "{}", "a photo of {}.")
 EVERYDAY = (
     "person,man,woman,child,group of people,face,hand,animal,pet,insect,fish,plant,flower,tree,fruit,meal,drink,"
@@ -24,7 +24,7 @@ EVERYDAY = (
     "wall,light,blank image"
 )
 
-
+# %% ../../nbs/02_filter/09_names.ipynb #874ce0d0
 @dataclass(frozen=True)
 class Prompts:
     """Unit text embeddings, in the space of the image features of `encoder`."""
@@ -45,7 +45,7 @@ def make_prompts(glosses: pd.DataFrame, encoder: str, embed_texts: Callable[[Seq
     wordings = vectors[: len(texts)].reshape(-1, len(glosses), vectors.shape[1])
     return Prompts(encoder, wordings, vectors[len(texts) :], defined)
 
-# %% ../../nbs/02_filter/09_names.ipynb #8239fed3
+# %% ../../nbs/02_filter/09_names.ipynb #1bd533b4
 @dataclass(frozen=True)
 class Names:
     """The match of unit features `x` with a class, in one wording, is `x @ vectors[wording, class] + bias[class]`."""
@@ -63,7 +63,7 @@ class Names:
         )
         return lambda rows: features[rows] @ vectors.T + bias
 
-
+# %% ../../nbs/02_filter/09_names.ipynb #42901ff7
 def check_names(prompts: Prompts, features: Array, labels: Array) -> Names | None:
     """The names, with stand-ins for those that do not describe their pictures. `None` if most do not."""
     vectors = prompts.wordings - prompts.everyday.mean(axis=0)

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['IN_MEMORY', 'EXACT_UP_TO', 'unit_rows', 'centred', 'nearest', 'neighbour_graph', 'propagate']
 
-# %% ../../nbs/02_filter/07_pixels.ipynb #6ab90ecf
+# %% ../../nbs/02_filter/07_pixels.ipynb #67141e2e
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +18,7 @@ from ..core.arrays import Features, blocks, by_class
 from ..core.store import Array, progress, quiet
 from .held_out import Table
 
-# %% ../../nbs/02_filter/07_pixels.ipynb #0cd9d7da
+# %% ../../nbs/02_filter/07_pixels.ipynb #d367aaab
 IN_MEMORY = 1 << 28  # numbers
 
 
@@ -36,7 +36,7 @@ def unit_rows(features: Features, rows: Array, scratch: Path | None = None) -> A
         unit[part] = normalize(np.asarray(features[rows[part]], np.float32))
     return unit
 
-
+# %% ../../nbs/02_filter/07_pixels.ipynb #7e966e8a
 def centred(encoders: Sequence[Array], scratch: Path | None = None) -> Array:
     """Unit vectors about the mean, in which each encoder has an equal part."""
     means = [features.mean(axis=0, dtype=np.float64).astype(np.float32) for features in encoders]
@@ -46,10 +46,44 @@ def centred(encoders: Sequence[Array], scratch: Path | None = None) -> Array:
         joined[part] = normalize(np.hstack(pieces))
     return joined
 
-# %% ../../nbs/02_filter/07_pixels.ipynb #7d7257e4
+# %% ../../nbs/02_filter/07_pixels.ipynb #b90b553e
 EXACT_UP_TO = 60_000
 
 
+def nearest(features: Array, k: int) -> tuple[Array, Array]:
+    """Each row's `k` highest cosines, and the rows that give them."""
+    count, table = len(features), torch.from_numpy(features)
+    if count > EXACT_UP_TO:
+        return _nearest_by_cells(features, k)
+    found = [(table[part] @ table.T).topk(min(k, count)) for part in blocks(count, count // 4)]
+    return torch.cat([f.values for f in found]).numpy(), torch.cat([f.indices for f in found]).numpy()
+
+# %% ../../nbs/02_filter/07_pixels.ipynb #670aa466
+def neighbour_graph(features: Array, groups: Array, k: int = 20) -> sparse.csr_array:
+    """Symmetric links between look-alikes, but not between copies of one picture."""
+    cosines, rows = nearest(features, k + 1)
+    weights = cosines.clip(0) ** 3 * (groups[rows] != groups[:, None])
+    links = sparse.csr_array(
+        (weights.ravel(), rows.ravel(), np.arange(len(rows) + 1) * rows.shape[1]), (len(rows),) * 2
+    )
+    return links + links.T
+
+# %% ../../nbs/02_filter/07_pixels.ipynb #557fdd16
+def propagate(links: sparse.csr_array, labels: Array, classes: int) -> Table:
+    """Each class's share of the votes that reach a row."""
+    step = sparse.diags_array(1 / links.sum(axis=1).clip(1e-12)) @ links  # S
+    strength = 1 / np.bincount(labels)[labels]
+    first = step @ sparse.csr_array((strength, (np.arange(len(labels)), labels)), (len(labels), classes))
+    echo = step.multiply(step.T).sum(axis=1) * strength
+
+    def table(rows: slice | Array) -> Array:
+        votes = (step[rows] @ first).toarray()
+        votes[np.arange(len(votes)), labels[rows]] -= echo[rows]
+        return (votes / votes.sum(axis=1, keepdims=True).clip(1e-12)).astype(np.float32)
+
+    return table
+
+# %% ../../nbs/02_filter/07_pixels.ipynb #4d4deee3
 def _nearest_by_cells(features: Array, k: int, probes: int = 12) -> tuple[Array, Array]:
     count, cells, table = len(features), int(2 * len(features) ** 0.5), torch.from_numpy(features)
     with quiet("sklearn"):  # about cells that copies of one picture leave empty
@@ -71,37 +105,3 @@ def _nearest_by_cells(features: Array, k: int, probes: int = 12) -> tuple[Array,
             cosines[some], order = torch.cat([cosines[some], found.values], 1).topk(k)
             rows[some] = torch.cat([rows[some], torch.from_numpy(inside).int()[found.indices]], 1).gather(1, order)
     return cosines.numpy(), rows.numpy()
-
-
-def nearest(features: Array, k: int) -> tuple[Array, Array]:
-    """Each row's `k` highest cosines, and the rows that give them."""
-    count, table = len(features), torch.from_numpy(features)
-    if count > EXACT_UP_TO:
-        return _nearest_by_cells(features, k)
-    found = [(table[part] @ table.T).topk(min(k, count)) for part in blocks(count, count // 4)]
-    return torch.cat([f.values for f in found]).numpy(), torch.cat([f.indices for f in found]).numpy()
-
-
-def neighbour_graph(features: Array, groups: Array, k: int = 20) -> sparse.csr_array:
-    """Symmetric links between look-alikes, but not between copies of one picture."""
-    cosines, rows = nearest(features, k + 1)
-    weights = cosines.clip(0) ** 3 * (groups[rows] != groups[:, None])
-    links = sparse.csr_array(
-        (weights.ravel(), rows.ravel(), np.arange(len(rows) + 1) * rows.shape[1]), (len(rows),) * 2
-    )
-    return links + links.T
-
-# %% ../../nbs/02_filter/07_pixels.ipynb #34f0203e
-def propagate(links: sparse.csr_array, labels: Array, classes: int) -> Table:
-    """Each class's share of the votes that reach a row."""
-    step = sparse.diags_array(1 / links.sum(axis=1).clip(1e-12)) @ links
-    strength = 1 / np.bincount(labels)[labels]
-    first = step @ sparse.csr_array((strength, (np.arange(len(labels)), labels)), (len(labels), classes))
-    echo = step.multiply(step.T).sum(axis=1) * strength
-
-    def table(rows: slice | Array) -> Array:
-        votes = (step[rows] @ first).toarray()
-        votes[np.arange(len(votes)), labels[rows]] -= echo[rows]
-        return (votes / votes.sum(axis=1, keepdims=True).clip(1e-12)).astype(np.float32)
-
-    return table

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['rank_signal', 'prototype_signal']
 
-# %% ../../nbs/02_filter/03_rank.ipynb #c415d6d9
+# %% ../../nbs/02_filter/03_rank.ipynb #4c906446
 import numpy as np
 import pandas as pd
 from sklearn.preprocessing import normalize
@@ -11,12 +11,12 @@ from sklearn.preprocessing import normalize
 from ..core.arrays import by_class
 from ..core.store import Array
 
-# %% ../../nbs/02_filter/03_rank.ipynb #ea8c606d
+# %% ../../nbs/02_filter/03_rank.ipynb #bc1f8f7d
 def rank_signal(table: pd.DataFrame) -> Array:
     """Minus the logarithm of each row's place among the results of its query."""
     return -np.log(table.groupby(["label", "source", "query"])["rank"].rank().to_numpy())
 
-
+# %% ../../nbs/02_filter/03_rank.ipynb #a227eac6
 def prototype_signal(features: Array, labels: Array, rank: Array, count: int = 30) -> Array:
     result = np.full(len(labels), np.nan)
     for members in by_class(labels).values():

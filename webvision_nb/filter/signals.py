@@ -4,7 +4,7 @@
 __all__ = ['usable_signals', 'learn_trust', 'trust_among', 'share_within_albums', 'share_of_poor_matches',
            'with_share_below_even']
 
-# %% ../../nbs/02_filter/12_signals.ipynb #b50acba9
+# %% ../../nbs/02_filter/12_signals.ipynb #bdf5b1b2
 from collections.abc import Mapping
 
 import numpy as np
@@ -24,14 +24,14 @@ def usable_signals(signals: Mapping[str, Array], mismatches: Mapping[str, Array]
             usable[name] = ndtri(percentile(values, labels))
     return pd.DataFrame(usable, range(len(labels)))
 
-# %% ../../nbs/02_filter/12_signals.ipynb #7e7725c7
+# %% ../../nbs/02_filter/12_signals.ipynb #87a0f6f0
 def _without_echo(signals: Array, odds: Array, labels: Array) -> Array:
     sure = percentile(odds, labels) > 0.5
     among_sure = odds[sure] - pd.Series(odds[sure]).groupby(labels[sure]).transform("mean").to_numpy()
     slopes = among_sure @ signals[sure] / max(among_sure @ among_sure, 1e-9)
     return signals - np.outer(odds - odds.mean(), slopes.clip(0))
 
-
+# %% ../../nbs/02_filter/12_signals.ipynb #9dc8a0a0
 def learn_trust(signals: Array, odds: Array, labels: Array) -> Array:
     """Log-odds for each unit of each column of `signals`, given the log-odds from the pixels."""
     signals, right = _without_echo(signals, odds, labels), expit(odds)
@@ -48,14 +48,14 @@ def learn_trust(signals: Array, odds: Array, labels: Array) -> Array:
         used[np.flatnonzero(used)[sureness.argmin()]] = False
     return trust
 
-# %% ../../nbs/02_filter/12_signals.ipynb #f3bda7f5
+# %% ../../nbs/02_filter/12_signals.ipynb #148426c2
 def trust_among(signals: Array) -> Array:
     agreement = signals.T @ signals[:, :1].sum(axis=1) / len(signals)
     trust = np.sqrt(np.where(agreement > 3 / np.sqrt(len(signals)), agreement, 0))
     trust[:1] = 1
     return trust
 
-
+# %% ../../nbs/02_filter/12_signals.ipynb #39a0168c
 def share_within_albums(odds: Array, labels: Array, vectors: Features) -> Array:
     shared = odds.copy()
     for members in by_class(labels).values():
@@ -66,7 +66,7 @@ def share_within_albums(odds: Array, labels: Array, vectors: Features) -> Array:
             shared[rows] = softmax(cosines / max(cosines.std(), 1e-3), axis=1) @ odds[rows]
     return shared + odds / 100  # which orders the rows of one album
 
-# %% ../../nbs/02_filter/12_signals.ipynb #74cc0e6d
+# %% ../../nbs/02_filter/12_signals.ipynb #ccd67f0f
 def share_of_poor_matches(values: Array, mismatches: Array, labels: Array) -> float:
     good = pd.Series(values).groupby(labels).transform("quantile", 0.75).to_numpy()
     return float(np.mean((values < (good + np.nanmean(mismatches)) / 2)[~np.isnan(values)]))

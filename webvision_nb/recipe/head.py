@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['head_targets', 'balanced', 'takes_unit_features', 'joined_features', 'Head', 'fit_head', 'zero_shot_head']
 
-# %% ../../nbs/11_recipe/1_head.ipynb #4858dd88
+# %% ../../nbs/11_recipe/1_head.ipynb #974c6395
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -28,7 +28,7 @@ from ..filter.probe import Probe
 from ..filter.score import Experts, wording_weights
 from ..filter.verdicts import Evidence
 
-# %% ../../nbs/11_recipe/1_head.ipynb #04ea223b
+# %% ../../nbs/11_recipe/1_head.ipynb #1202cf0e
 def head_targets(evidence: Evidence, scores: pd.DataFrame, clean: bool = True) -> TopK:
     labels = evidence.labels.astype(np.int32)
     if not clean:
@@ -40,14 +40,14 @@ def head_targets(evidence: Evidence, scores: pd.DataFrame, clean: bool = True) -
     chances = sound * np.select([keep, moved], [np.maximum(score, 0.5), 1 - score], 0)
     return TopK(np.where(moved, others, labels).astype(np.int32)[:, None], chances.astype(np.float32)[:, None])
 
-
+# %% ../../nbs/11_recipe/1_head.ipynb #a287b0c1
 def balanced(targets: TopK, classes: int) -> Array:
     """The targets' chances, scaled so that each class has an equal part of 1."""
     totals = np.bincount(targets.classes.ravel(), targets.chances.ravel(), classes)
     chances = targets.chances / totals.clip(1)[targets.classes]
     return (chances / chances.sum()).astype(np.float32)
 
-# %% ../../nbs/11_recipe/1_head.ipynb #b4373a77
+# %% ../../nbs/11_recipe/1_head.ipynb #0e26fa64
 def takes_unit_features(evidence: Evidence) -> bool:
     return len(evidence.features) > 1 or evidence.prompts is not None
 
@@ -55,7 +55,7 @@ def takes_unit_features(evidence: Evidence) -> bool:
 def joined_features(encoders: Iterable[Features], rows: slice | Array, unit: bool) -> Array:
     return np.hstack([normalize(one[rows]) if unit else one[rows] for one in encoders], dtype=np.float32)
 
-# %% ../../nbs/11_recipe/1_head.ipynb #3e6281a8
+# %% ../../nbs/11_recipe/1_head.ipynb #94986239
 def _on_encoder(evidence: Evidence, vectors: Array) -> Array:
     """Classes × total width: `vectors` on the features of the prompts' encoder, and zero on the others."""
     named = evidence.prompts.encoder if evidence.prompts else ""
@@ -130,7 +130,13 @@ class _Search:
                     break
         return float(best[0]), float(best[1]), logits
 
-# %% ../../nbs/11_recipe/1_head.ipynb #4964094e
+# %% ../../nbs/11_recipe/1_head.ipynb #52c31216
+def _temperature(logits: Array, labels: Array, chances: Array) -> float:
+    others = np.where(np.arange(logits.shape[1]) == labels[:, None], -np.inf, logits).argmax(axis=1)
+    weights = np.concatenate([chances, 1 - chances]) * np.tile(class_weights(labels), 2)
+    return fit_temperature(np.vstack([logits, logits]), np.concatenate([labels, others]), weights)
+
+# %% ../../nbs/11_recipe/1_head.ipynb #5ebafadb
 @dataclass(frozen=True)
 class Head:
     weight: Array  # classes × total width, for the encoders' features side by side
@@ -144,13 +150,7 @@ class Head:
     def logits(self, encoders: Iterable[Features], rows: slice | Array) -> Array:
         return joined_features(encoders, rows, self.unit) @ self.weight.T + self.bias
 
-
-def _temperature(logits: Array, labels: Array, chances: Array) -> float:
-    others = np.where(np.arange(logits.shape[1]) == labels[:, None], -np.inf, logits).argmax(axis=1)
-    weights = np.concatenate([chances, 1 - chances]) * np.tile(class_weights(labels), 2)
-    return fit_temperature(np.vstack([logits, logits]), np.concatenate([labels, others]), weights)
-
-
+# %% ../../nbs/11_recipe/1_head.ipynb #0c4cdc6d
 def fit_head(
     evidence: Evidence,
     scores: pd.DataFrame,
@@ -183,7 +183,7 @@ def fit_head(
     weight, bias = layer.weight * scales / temperature, layer.bias / temperature
     return Head(weight, bias, takes_unit_features(evidence), targets, about, layer.loss, layer.passes)
 
-
+# %% ../../nbs/11_recipe/1_head.ipynb #1145956f
 def zero_shot_head(evidence: Evidence) -> Head:
     """The names alone, in the mean of their plain wordings. Its confidence is not calibrated."""
     if evidence.prompts is None:
