@@ -18,8 +18,10 @@ format:
   html:
     # The pages are written for GitHub and Jupyter, so they are read by those rules.
     from: markdown+gfm_auto_identifiers+lists_without_preceding_blankline-citations-smart-implicit_figures
-    theme: cosmo
+    theme: default
     toc: true
+    fontsize: 15px
+    code-overflow: wrap
     # The browser typesets the formulas, so the site needs no network.
     html-math-method: mathml
     html-table-processing: none

@@ -108,6 +108,9 @@ def gather(folder):
         (folder / path.relative_to(ROOT)).parent.mkdir(parents=True, exist_ok=True)
         nbformat.write(for_readers(nbformat.read(path, 4)), folder / path.relative_to(ROOT))
     (folder / "docs/api.md").write_text(api_reference())
+    for page in folder.rglob("*.md"):  # Quarto takes a notebook's title from its first heading, but not a page's
+        title, _, text = page.read_text().partition("\n")
+        page.write_text(f"---\n{yaml.safe_dump({'title': title.removeprefix('# ')})}---\n{text}")
     settings = yaml.safe_load((ROOT / "docs/_quarto.yml").read_text())
     settings["project"]["render"] = ["README.md", "CHANGELOG.md", "docs/*.md", "nbs/**/*.ipynb"]
     settings["website"]["sidebar"]["contents"] = sidebar()
