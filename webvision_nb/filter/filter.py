@@ -193,7 +193,7 @@ def _with_sample(crawl: Crawl, scoring: Scoring, voting: Array) -> Scoring:
     chosen = worth_seeing(crawl.labels[rows], contents(crawl, rows), first["score"].to_numpy()[rows], count)
     return replace(scoring, encoders=replace(encoders, seen=rows[chosen]))
 
-# %% ../../nbs/02_filter.ipynb #2c83d2af
+# %% ../../nbs/02_filter.ipynb #411fc2d5
 def voting_rows(crawl: Crawl, every_row: bool) -> Array:
     return (crawl.training["use"].isin(["train", "val"]) | every_row).to_numpy()
 
@@ -222,7 +222,7 @@ def with_decisions(
     teaching = decisions[teaching_rows(crawl, voting)[decisions.index]]
     return obey(learn_from(scores, clues, teaching, (crawl.training["fault"] == "").to_numpy()), decisions)
 
-
+# %% ../../nbs/02_filter.ipynb #5172e2df
 def publish_with_decisions(
     crawl: Crawl, scored: Path, clues: Callable[[pd.DataFrame], Clues], name: str | None = None, force: bool = False
 ) -> pd.DataFrame:
@@ -280,7 +280,7 @@ def choose_signals(crawl: Crawl, signals: str | Iterable[str] | None, outside_im
         wanted |= {signal for signal in offered if signal != "siglip" or outside_images}
     return [signal for signal in NEEDS if signal in wanted]
 
-# %% ../../nbs/02_filter.ipynb #59b42315
+# %% ../../nbs/02_filter.ipynb #4ca03193
 Signals = str | Signal | Iterable[str | Signal | Path] | None
 
 
@@ -342,7 +342,7 @@ def score_crawl(
     given = encoder_record(crawl, source, encoder_size)
     return published_scores(crawl, scoring, given, name and check_name(name), force, every_row)
 
-
+# %% ../../nbs/02_filter.ipynb #432ef036
 def encoder_record(crawl: Crawl, encoder: Model | str, size: int | None) -> dict[str, Any]:
     """The arguments that name this encoder again."""
     name = os.path.relpath(encoder.original, crawl.run.folder) if isinstance(encoder, Model) else encoder
@@ -366,7 +366,7 @@ def encoders_of(crawl: Crawl, scores: pd.DataFrame, device: torch.device) -> Enc
     source = _own_or_named(crawl, settings["encoder"])
     return choose_encoders(crawl, source, scores.attrs["signals"], settings.get("encoder_size"), device)
 
-
+# %% ../../nbs/02_filter.ipynb #095b0fae
 SHARE_SOURCES = {
     "pictures": "By the pictures, about {:.0%} of the labels are wrong.",
     "text": "By the text alone, at a rough guess {:.0%} of the labels are wrong. If you know better, give wrong_share.",

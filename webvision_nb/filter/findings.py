@@ -4,7 +4,7 @@
 __all__ = ['FEWEST', 'CATCH_ALL_NAMES', 'ADVICE', 'find_synonyms', 'find_nested', 'find_catch_alls', 'find_other_senses',
            'Findings', 'examine_classes']
 
-# %% ../../nbs/02_filter/13_findings.ipynb #722ef1d4
+# %% ../../nbs/02_filter/13_findings.ipynb #35448e51
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +19,7 @@ from .names import Names, Prompts
 
 FEWEST = 5  # pictures that a finding must rest on
 
-# %% ../../nbs/02_filter/13_findings.ipynb #d7069afe
+# %% ../../nbs/02_filter/13_findings.ipynb #366027c0
 def _confusion(labels: Array, guess: Array, classes: int) -> sparse.csr_array:
     return sparse.csr_array((np.ones(len(labels)), (labels, guess)), (classes, classes))
 
@@ -33,7 +33,7 @@ def find_synonyms(labels: Array, guess: Array, classes: int) -> Iterator[tuple[i
         if together and pair[0, 0] / stay[0] - pair[1, 0] / stay[1] < 0.25:
             yield int(a), int(b)
 
-# %% ../../nbs/02_filter/13_findings.ipynb #8f6a0036
+# %% ../../nbs/02_filter/13_findings.ipynb #9d6b8f2e
 def _class_means(features: Array, labels: Array, classes: int) -> Array:
     shares = 1 / np.bincount(labels)[labels]
     return sparse.csr_array((shares, (labels, np.arange(len(labels)))), (classes, len(labels)), np.float32) @ features
@@ -52,7 +52,7 @@ def find_nested(labels: Array, guess: Array, prompts: Prompts, features: Array) 
             if covered > 0.8 and covering < 0.25:
                 yield int(outer), int(inner)
 
-# %% ../../nbs/02_filter/13_findings.ipynb #4aadf827
+# %% ../../nbs/02_filter/13_findings.ipynb #ee33f46b
 CATCH_ALL_NAMES = "other others misc miscellaneous unknown none random junk rest unsorted uncategorized negative"
 
 
@@ -86,7 +86,7 @@ def find_other_senses(labels: Array, prompts: Prompts, features: Array) -> tuple
             odds[labels == label] = own[own > 2].mean() * (own - own[own > 2].mean() / 2)
     return doubted, odds
 
-# %% ../../nbs/02_filter/13_findings.ipynb #67f7c1b4
+# %% ../../nbs/02_filter/13_findings.ipynb #8677b30a
 ADVICE = {
     "synonyms": "{0} and {1} cannot be told apart. If they mean the same, merge them in classes.csv.",
     "nested": "{0} includes {1}, so a picture of {1} is right under both. Merge them in classes.csv, or narrow {0}.",
@@ -119,7 +119,7 @@ class Findings:
         named = [(kind, [self.classes[n] for n in one]) for kind, some in self.found.items() for one in some]
         return [{"kind": kind, "classes": names, "message": ADVICE[kind].format(*names)} for kind, names in named]
 
-
+# %% ../../nbs/02_filter/13_findings.ipynb #dfe74497
 def examine_classes(
     labels: Array,
     classes: Sequence[str],

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Constants', 'Labeller', 'fit_labeller', 'Posterior', 'judge_labels']
 
-# %% ../../nbs/02_filter/10_labeller.ipynb #63577caa
+# %% ../../nbs/02_filter/10_labeller.ipynb #158bb93f
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -27,13 +27,13 @@ class Constants:
     clean_rows: float = 10.0  # imaginary right rows, which settle a tie in favour of the labels
     shortfall: float = 0.5  # by how much an everyday thing must beat a name for each unit of log-odds
 
-# %% ../../nbs/02_filter/10_labeller.ipynb #f1e56abd
+# %% ../../nbs/02_filter/10_labeller.ipynb #bd5fc3c0
 def _mistakes(
     logits: Tensor, labels: Tensor, shares: Tensor, blunder: Tensor, slip: Tensor, lure: float, sharpen: float = 1.0
 ) -> Tensor:
     """Rows × classes: the log-odds that the picture is of that class and mislabelled, against rightly labelled."""
     ahead, prior = logits - logits.gather(1, labels), shares.log() - shares.log()[labels]
-    tempting = (lure * sharpen * logits + shares.log()).log_softmax(1)
+    tempting = (lure * sharpen * logits + shares.log()).log_softmax(1)  # ln r
     blunders = blunder + shares.log()[labels] - (1 - shares).log()
     slips = slip + tempting.gather(1, labels) - (-tempting.expm1()).clamp(min=1e-6).log()
     return prior + torch.logaddexp(blunders + ahead, slips + sharpen * ahead)
@@ -42,11 +42,11 @@ def _mistakes(
 def _shares(labels: Array, classes: int) -> Tensor:
     return torch.tensor((np.bincount(labels, minlength=classes) + 1) / (len(labels) + classes), dtype=torch.float32)
 
-
+# %% ../../nbs/02_filter/10_labeller.ipynb #4e14005d
 def _not_rivals(labels: Array, excused: sparse.csr_array) -> Tensor:
     return torch.from_numpy(excused[labels].toarray() | (np.arange(excused.shape[0]) == labels[:, None]))
 
-
+# %% ../../nbs/02_filter/10_labeller.ipynb #69e660ca
 @dataclass(frozen=True)
 class Labeller:
     weights: dict[str, float]  # of each expert's numbers as they come
@@ -89,7 +89,7 @@ def fit_labeller(
     weights = dict(zip(experts, (np.array(trust) / spreads.numpy()).tolist(), strict=True))
     return Labeller(weights, dict(zip(experts, trust, strict=True)), float(np.exp(blunder)), float(np.exp(slip)))
 
-# %% ../../nbs/02_filter/10_labeller.ipynb #9569d604
+# %% ../../nbs/02_filter/10_labeller.ipynb #394c588b
 @dataclass(frozen=True)
 class Posterior:
     odds: Array  # log-odds that the label is the nearest class

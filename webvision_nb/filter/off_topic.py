@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['resemblances', 'average_resemblance', 'share_unlike', 'share_described_better', 'bayes_offset', 'topic_line']
 
-# %% ../../nbs/02_filter/11_off_topic.ipynb #b16a2650
+# %% ../../nbs/02_filter/11_off_topic.ipynb #6fda4042
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,7 +16,7 @@ from ..core.store import Array
 from .held_out import Table, standing
 from .labeller import Constants
 
-# %% ../../nbs/02_filter/11_off_topic.ipynb #c12bb378
+# %% ../../nbs/02_filter/11_off_topic.ipynb #75262d9a
 def resemblances(table: Table, labels: Array, nearest: Array, rival: Array, classes: int) -> Array:
     """3 × rows: how much each picture resembles its label, its nearest class (one of the other two), and its rival."""
     marks = standing(table, nearest, classes)
@@ -25,15 +25,15 @@ def resemblances(table: Table, labels: Array, nearest: Array, rival: Array, clas
     values = np.hstack([np.take_along_axis(table(part).T, columns[:, part], axis=0) for part in parts])
     return np.nan_to_num(1 + (values - marks.typical[columns]) / span[columns], nan=1.0)
 
-
+# %% ../../nbs/02_filter/11_off_topic.ipynb #13187195
 def average_resemblance(found: Sequence[Array]) -> Array:
     return np.average(found, axis=0, weights=[1 / max(np.square((one[1] - 1).clip(0)).mean(), 1e-6) for one in found])
 
-# %% ../../nbs/02_filter/11_off_topic.ipynb #70ca966c
+# %% ../../nbs/02_filter/11_off_topic.ipynb #918c2233
 def share_unlike(resemblance: Array, cut: float) -> float:
     return float(np.mean(resemblance < cut) - np.mean(resemblance > 2 - cut))
 
-
+# %% ../../nbs/02_filter/11_off_topic.ipynb #800eb3ee
 def share_described_better(resemblance: Array, nearest: Array, shortfalls: Array, constants: Constants) -> float:
     typical, share = pd.Series(resemblance).groupby(nearest).rank(pct=True).to_numpy() > 0.75, 0.5
     for _ in range(20):
@@ -42,7 +42,7 @@ def share_described_better(resemblance: Array, nearest: Array, shortfalls: Array
         share = np.clip((beaten.mean() - false_alarms) / max(1 - false_alarms, 0.5), 0, 0.5)
     return float(share)
 
-# %% ../../nbs/02_filter/11_off_topic.ipynb #e483261a
+# %% ../../nbs/02_filter/11_off_topic.ipynb #384abc1c
 def _offset(odds: Array, share: float) -> float:
     """What to add to the log-odds of being right, so that `share` of the rows are expected to be wrong."""
     reach = np.abs(odds).max() + 30
@@ -53,7 +53,7 @@ def bayes_offset(slope: float, share: float, rows: int, constants: Constants) ->
     prior = max(share, 1 / (rows + constants.clean_rows))
     return -logit(prior) - slope * (1 + constants.lure) / 2
 
-
+# %% ../../nbs/02_filter/11_off_topic.ipynb #f2d07034
 def topic_line(resemblance: Array, share: float, constants: Constants) -> tuple[float, float]:
     """The slope and offset that turn a resemblance into the log-odds of being on topic."""
     sample, on_topic = np.quantile(resemblance, np.linspace(0, 1, min(len(resemblance), 20_000))), np.ones(1)

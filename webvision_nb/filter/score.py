@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Experts', 'wording_weights', 'Judgement', 'judge_pictures']
 
-# %% ../../nbs/02_filter/14_score.ipynb #b4a07370
+# %% ../../nbs/02_filter/14_score.ipynb #c079c0bd
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -26,7 +26,7 @@ from webvision_nb.filter.off_topic import (
 )
 from .probe import Probe, picture_targets
 
-# %% ../../nbs/02_filter/14_score.ipynb #81ed6a59
+# %% ../../nbs/02_filter/14_score.ipynb #cc5c0f16
 @dataclass(frozen=True)
 class Experts:
     labels: Array
@@ -56,7 +56,7 @@ class Experts:
 def wording_weights(labeller: Labeller) -> Array:
     return np.array([weight for name, weight in labeller.weights.items() if name.startswith("wording ")])
 
-# %% ../../nbs/02_filter/14_score.ipynb #307ae57f
+# %% ../../nbs/02_filter/14_score.ipynb #d95a9777
 @dataclass(frozen=True)
 class _Nearest:
     labeller: Labeller
@@ -112,7 +112,7 @@ def _on_topic(
         odds = np.where(np.isin([labels, nearest, rival], bins), np.inf, slope * resemblance + offsets)
     return odds, {name: values[0] for name, values in alone.items()}
 
-# %% ../../nbs/02_filter/14_score.ipynb #a675131c
+# %% ../../nbs/02_filter/14_score.ipynb #81bea969
 @dataclass(frozen=True)
 class Judgement:
     odds: Array  # log-odds that the label is right
@@ -130,7 +130,7 @@ def _beats_chance(labels: Array, guess: Array, classes: int) -> bool:
     chance = np.bincount(labels, minlength=classes) @ np.bincount(guess, minlength=classes) / len(labels) ** 2
     return bool(np.mean(guess == labels) > chance + 3 * np.sqrt(chance * (1 - chance) / len(labels)))
 
-
+# %% ../../nbs/02_filter/14_score.ipynb #95fb9b65
 def judge_pictures(experts: Experts, constants: Constants) -> Judgement | None:
     """What the pictures say about the labels, or `None` if there is no expert or nothing to tell apart."""
     labels, names = experts.labels, experts.names()
@@ -148,7 +148,7 @@ def judge_pictures(experts: Experts, constants: Constants) -> Judgement | None:
     on_topic, columns = _on_topic(experts, matches, nearest, rival, fitted, constants)
 
     off_label = log_expit(posterior.odds) + log_expit(-on_topic[0])
-    wrong = np.logaddexp(log_expit(-posterior.odds), off_label)
+    wrong = np.logaddexp(log_expit(-posterior.odds), off_label)  # ln(1 - a t)
     another = expit(on_topic[2])
     odds = log_expit(posterior.odds) + log_expit(on_topic[0]) - wrong
     informed = _beats_chance(labels, posterior.guess, len(experts.classes))

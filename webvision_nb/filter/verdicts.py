@@ -4,7 +4,7 @@
 __all__ = ['FEATURE_SIGNALS', 'SURE_ENOUGH', 'COLUMNS_IN_USE', 'Evidence', 'best_tenth', 'weigh', 'check_signal_names',
            'checked_numbers', 'score_arrays']
 
-# %% ../../nbs/02_filter/15_verdicts.ipynb #bd3ca73f
+# %% ../../nbs/02_filter/15_verdicts.ipynb #965b77d9
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -39,7 +39,7 @@ from .text import Embeddings
 
 FEATURE_SIGNALS = ("prototype", "density", "confusion", "coarse", "graph", "probe")
 
-# %% ../../nbs/02_filter/15_verdicts.ipynb #4b340804
+# %% ../../nbs/02_filter/15_verdicts.ipynb #23eda0c6
 @dataclass
 class Evidence:
     """What is known about some rows. Every array has an entry for each."""
@@ -61,7 +61,7 @@ class Evidence:
     scratch: Path | None = None  # a folder with room for two copies of the features
     constants: Constants = field(default_factory=Constants)
 
-
+# %% ../../nbs/02_filter/15_verdicts.ipynb #b3af36bf
 def _in_order(found: Evidence, rows: Array) -> tuple[Evidence, dict[str, Array]]:
     """The evidence of `rows` with its pictures numbered from 0, and their features at unit length."""
     pictures = pd.factorize(found.groups[rows])[0]
@@ -80,7 +80,7 @@ def _in_order(found: Evidence, rows: Array) -> tuple[Evidence, dict[str, Array]]
     )
     return ordered, {name: unit_rows(values, originals, found.scratch) for name, values in found.features.items()}
 
-# %% ../../nbs/02_filter/15_verdicts.ipynb #63acf648
+# %% ../../nbs/02_filter/15_verdicts.ipynb #02d247ed
 def _log_table(predicted: TopK, classes: int) -> Table:
     def table(rows: slice | Array) -> Array:
         values = np.zeros((len(predicted.classes[rows]), classes), np.float32)
@@ -115,7 +115,7 @@ def _read_features(found: Evidence, features: dict[str, Array]) -> Experts:
     probes = {name: Probe(values, found.groups, found.constants.ridge) for name, values in probed.items()}
     return Experts(labels, found.classes, found.groups, features, probes, prompts, ready)
 
-
+# %% ../../nbs/02_filter/15_verdicts.ipynb #305f134f
 def _own_verdicts(found: Evidence) -> dict[str, Array]:
     """The rows that each report's rule would keep. Fills in their columns."""
     verdicts = {"density": found.columns["subset"] < 2} if "subset" in found.columns else {}
@@ -151,7 +151,7 @@ def _with_signals(found: Evidence, judged: Judgement | None) -> tuple[Array, dic
         odds, share, source = with_share_below_even(odds, found.wrong_share), found.wrong_share, "given"
     return odds, dict(zip(signals, trust.tolist(), strict=True)), {"value": share, "source": source}
 
-# %% ../../nbs/02_filter/15_verdicts.ipynb #02560c07
+# %% ../../nbs/02_filter/15_verdicts.ipynb #f7448cab
 SURE_ENOUGH = 0.8
 
 
@@ -174,7 +174,25 @@ def _verdicts(found: Evidence, judged: Judgement | None, odds: Array, passed: Ar
     table["relabel"] = (verdict == "wrong class") & (expit(-odds) * rival > SURE_ENOUGH)
     return table
 
+# %% ../../nbs/02_filter/15_verdicts.ipynb #76817816
+def _reasons(table: pd.DataFrame, labels: Array, places: dict[str, Array]) -> list[str]:
+    words = {
+        "wrong class": "looks like {other}, not {label}",
+        "off-topic": "looks unlike the other pictures of {label}, and like no other class",
+        "wrong sense": "does not match the gloss of {label}, nor do most of its pictures",
+        "doubtful": "among the least likely rows of {label}",
+        "text": "its text says little about it",
+        "tfidf": "its text says little about it",
+        "rank": "it came late in the search results",
+        "siglip": "the picture matches the name poorly",
+    }
+    reasons = [""] * len(table)
+    for row, verdict, other in table.loc[~table["keep"], ["verdict", "suggested_label"]].itertuples():
+        extras = [words.get(name, f"its {name} is low") for name, place in places.items() if place[row] < 0.15]
+        reasons[row] = "; ".join([words[verdict].format(label=labels[row], other=other), *dict.fromkeys(extras)])
+    return reasons
 
+# %% ../../nbs/02_filter/15_verdicts.ipynb #446591f0
 def weigh(evidence: Evidence, own_rules: bool = True) -> pd.DataFrame:
     """A row of scores for each row. With `own_rules`, a report's signal that is wanted alone gives its own verdicts."""
     share = evidence.wrong_share
@@ -205,25 +223,7 @@ def weigh(evidence: Evidence, own_rules: bool = True) -> pd.DataFrame:
     table.attrs |= {"findings": findings, "wrong_share": wrong_share}
     return table
 
-# %% ../../nbs/02_filter/15_verdicts.ipynb #76817816
-def _reasons(table: pd.DataFrame, labels: Array, places: dict[str, Array]) -> list[str]:
-    words = {
-        "wrong class": "looks like {other}, not {label}",
-        "off-topic": "looks unlike the other pictures of {label}, and like no other class",
-        "wrong sense": "does not match the gloss of {label}, nor do most of its pictures",
-        "doubtful": "among the least likely rows of {label}",
-        "text": "its text says little about it",
-        "tfidf": "its text says little about it",
-        "rank": "it came late in the search results",
-        "siglip": "the picture matches the name poorly",
-    }
-    reasons = [""] * len(table)
-    for row, verdict, other in table.loc[~table["keep"], ["verdict", "suggested_label"]].itertuples():
-        extras = [words.get(name, f"its {name} is low") for name, place in places.items() if place[row] < 0.15]
-        reasons[row] = "; ".join([words[verdict].format(label=labels[row], other=other), *dict.fromkeys(extras)])
-    return reasons
-
-# %% ../../nbs/02_filter/15_verdicts.ipynb #2adcee34
+# %% ../../nbs/02_filter/15_verdicts.ipynb #d349a6de
 def _content_keys(arrays: Sequence[Array], count: int) -> Array:
     """A number for each row that follows from its values alone."""
     keys = np.zeros(count, np.uint64)
@@ -234,7 +234,7 @@ def _content_keys(arrays: Sequence[Array], count: int) -> Array:
             keys[part] = pd.util.hash_array(keys[part]) + hashes
     return keys.view(np.int64)
 
-# %% ../../nbs/02_filter/15_verdicts.ipynb #108afe66
+
 COLUMNS_IN_USE = ("image", "label", "score", "keep", "relabel", "weight", "verdict", "reason", "suggested_label")
 
 
