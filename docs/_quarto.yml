@@ -25,6 +25,7 @@ format:
     # The browser typesets the formulas, so the site needs no network.
     html-math-method: mathml
     html-table-processing: none
+    tbl-colwidths: false
     grid:
       body-width: 1000px
     include-in-header:

@@ -26,7 +26,7 @@ GET_QUARTO = (
 )
 
 
-def for_readers(notebook):
+def for_readers(notebook, fold_all):
     """Without nbdev's directives, which Quarto would take for its own options, and with the imports folded away."""
     for cell in notebook.cells:
         if cell.cell_type == "code":
@@ -34,6 +34,8 @@ def for_readers(notebook):
             statements = ast.parse(cell.source).body
             if statements and all(isinstance(one, ast.Import | ast.ImportFrom) for one in statements):
                 cell.source = f"#| code-fold: true\n#| code-summary: Imports\n{cell.source}"
+            elif fold_all:
+                cell.source = f"#| code-fold: true\n{cell.source}"
     notebook.cells = [cell for cell in notebook.cells if cell.source.strip()]
     return notebook
 
@@ -106,11 +108,12 @@ def gather(folder):
         shutil.copy(ROOT / name, folder / name)
     for path in ALL:
         (folder / path.relative_to(ROOT)).parent.mkdir(parents=True, exist_ok=True)
-        nbformat.write(for_readers(nbformat.read(path, 4)), folder / path.relative_to(ROOT))
-    (folder / "docs/api.md").write_text(api_reference())
+        notebook = for_readers(nbformat.read(path, 4), fold_all=path == ROOT / f"{HOME}.ipynb")
+        nbformat.write(notebook, folder / path.relative_to(ROOT))
+    (folder / "docs/api.md").write_text(api_reference(), encoding="utf-8")
     for page in folder.rglob("*.md"):  # Quarto takes a notebook's title from its first heading, but not a page's
-        title, _, text = page.read_text().partition("\n")
-        page.write_text(f"---\n{yaml.safe_dump({'title': title.removeprefix('# ')})}---\n{text}")
+        title, _, text = page.read_text(encoding="utf-8").partition("\n")
+        page.write_text(f"---\n{yaml.safe_dump({'title': title.removeprefix('# ')})}---\n{text}", encoding="utf-8")
     settings = yaml.safe_load((ROOT / "docs/_quarto.yml").read_text())
     settings["project"]["render"] = ["README.md", "CHANGELOG.md", "docs/*.md", "nbs/**/*.ipynb"]
     settings["website"]["sidebar"]["contents"] = sidebar()
