@@ -32,6 +32,7 @@ format:
       text: |
         <style>
         math[display="block"] { overflow-x: auto; padding: 0.5em 0; }
+        math mrow:has(> mi[mathvariant="normal"]:first-child + mo:last-child) { padding-right: 0.17em; } /* after ln */
         table.dataframe { border: none; font-size: 0.85em; margin-bottom: 1em; }
         table.dataframe :is(th, td) { border-bottom: 1px solid #ddd; padding: 0.2em 0.7em; text-align: left; }
         </style>
