@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test gpu quality speed tables export notebooks lab
+.PHONY: install demo test gpu quality speed tables export notebooks site lab
 install: .venv/.installed
 
 .venv/.installed: settings.ini setup.py
@@ -72,6 +72,10 @@ export: install
 notebooks: export
 	$(BIN)/python tests/notebook_tools.py
 	$(BIN)/nbdev-clean
+
+# Needs Quarto, and runs no notebook: the pages show the stored outputs.
+site: install
+	$(BIN)/python tests/make_site.py
 
 lab: install
 	$(BIN)/jupyter lab nbs

@@ -139,7 +139,7 @@ def clean(arguments: argparse.Namespace) -> None:
     run_dir = shlex.quote(str(arguments.run_dir or default_run_dir(arguments.data)))
     print(f"Next: webvision review {run_dir}, or webvision export {run_dir} clean/")
 
-# %% ../nbs/cli.ipynb #c1f861b5
+# %% ../nbs/cli.ipynb #d0552d1d
 def predict(arguments: argparse.Namespace) -> int:
     from webvision_nb.core.distributed import use_devices
     from webvision_nb.core.tables import write_csv
@@ -222,7 +222,7 @@ def copy_notebooks(arguments: argparse.Namespace) -> None:
         if not (target / name).exists():
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source / name, target / name)
-    print(f"Copied {len(names)} notebooks to {target}. Start with 01_data.ipynb.")
+    print(f"Copied {len(names)} notebooks to {target}. Start with 00_index.ipynb.")
 
 # %% ../nbs/cli.ipynb #5e1af409
 def _add_data_options(command: argparse.ArgumentParser) -> None:
