@@ -106,15 +106,16 @@ def choose_encoders(
         names.insert(0, SIGLIP)
     return Encoders(crawl, device, encoder_architecture(crawl, names, size) if names else None, own)
 
-# %% ../../nbs/02_filter.ipynb #c5e19dde
+# %% ../../nbs/02_filter.ipynb #ba284d81
 def gather_evidence(crawl: Crawl, rows: Array, scoring: Scoring) -> Evidence:
     table, labels, wanted = crawl.manifest.iloc[rows], crawl.labels[rows], scoring.signals
-    encoders, glosses, device = scoring.encoders, class_glosses(crawl.class_table), scoring.encoders.device
+    encoders, device = scoring.encoders, scoring.encoders.device
     found = encoders.evidence(rows, wanted)
     found.seed, found.wrong_share = scoring.seed, scoring.wrong_share
     if not crawl.has_images:
         found.order = pd.util.hash_pandas_object(table[[*TEXT, "rank"]], index=False).to_numpy().view(np.int64)
     if {"text", "tfidf"} & set(wanted):
+        glosses = class_glosses(crawl.class_table)
         text, mismatched = captions(table), other_classes(labels, len(glosses), found.order)
         if "text" in wanted:
             names = glosses["gloss"].tolist()
@@ -250,7 +251,7 @@ def publish_with_decisions(
 def scoring_clues(encoders: Encoders, scores: pd.DataFrame) -> Clues:
     return gather_clues(scores, scoring_features(encoders, scores), encoders.crawl.run.folder)
 
-# %% ../../nbs/02_filter.ipynb #a51da076
+# %% ../../nbs/02_filter.ipynb #d9151061
 def published_scores(
     crawl: Crawl, scoring: Scoring, given: dict[str, Any], name: str | None, force: bool, every_row: bool = False
 ) -> pd.DataFrame:
@@ -259,7 +260,8 @@ def published_scores(
     about = given | {name: value for name, value in vars(scoring).items() if name != "encoders"}
     about |= {"crawl": crawl.key, "manifest": crawl.folder.name, "every_row": every_row and crawl.is_noisy("test")}
     about["encoders"] = digest(encoders.pretrained and asdict(encoders.pretrained), getattr(encoders.own, "key", None))
-    about["glosses"] = digest(class_glosses(crawl.class_table).to_numpy().tolist())
+    reads_text = bool({"text", "tfidf"} & set(scoring.signals))
+    about["glosses"] = digest(class_glosses(crawl.class_table, guess=reads_text).to_numpy().tolist())
 
     def build(folder: Path) -> None:
         table = score_rows(crawl, _with_sample(crawl, scoring, voting), voting)

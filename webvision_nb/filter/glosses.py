@@ -77,9 +77,12 @@ def _by_name(name: str) -> Any:
     things = [s for s in senses if any(step.name() == "physical_entity.n.01" for step in s.hypernym_paths()[0])]
     return next(iter(things or senses), None)
 
-# %% ../../nbs/02_filter/01_glosses.ipynb #d792c0c0
-def class_glosses(classes: pd.DataFrame) -> pd.DataFrame:
-    """For each row of `label`, `wnid` and `gloss`: a plain `name`, the gloss to use, and its `source`."""
+# %% ../../nbs/02_filter/01_glosses.ipynb #5f95972d
+def class_glosses(classes: pd.DataFrame, guess: bool = True) -> pd.DataFrame:
+    """For each row of `label`, `wnid` and `gloss`: a plain `name`, the gloss to use, and its `source`.
+
+    Only captions are compared with a sense that we `guess`, and loading WordNet for that takes seconds.
+    """
     rows = []
     for label, wnid, gloss in classes[["label", "wnid", "gloss"]].to_numpy():
         # ImageNet-style folders are named by their ids.
@@ -91,7 +94,7 @@ def class_glosses(classes: pd.DataFrame) -> pd.DataFrame:
             require(
                 known, f"{wnid!r}, given for {label}, is not a WordNet 3.0 noun id such as n02084071. Mend classes.csv."
             )
-        if not gloss and re.search("[^\\W\\d]{2}", name) and (synset := _by_name(name)):
+        if guess and not gloss and re.search("[^\\W\\d]{2}", name) and (synset := _by_name(name)):
             wnid, gloss, source = f"n{synset.offset():08}", _gloss(synset), f"guessed sense {synset.name()}"
         if label == wnid and gloss:
             name = re.split("[,:]", gloss)[0]

@@ -52,7 +52,7 @@ class Estimated:
         found[places >= 0] = self.known[places[places >= 0]]
         return found
 
-# %% ../../nbs/02_filter/16_pictures.ipynb #efdf5f20
+# %% ../../nbs/02_filter/16_pictures.ipynb #7f63a193
 @dataclass(frozen=True)
 class Encoders:
     crawl: Crawl
@@ -74,7 +74,7 @@ class Encoders:
         if not self.siglip:
             return None
         embed = partial(sentence_features, self.crawl.run, self.siglip, device=self.device)
-        return make_prompts(class_glosses(self.crawl.class_table), self.siglip.model, embed)
+        return make_prompts(class_glosses(self.crawl.class_table, guess=False), self.siglip.model, embed)
 
     def features(self, rows: Array, siglip: bool = True) -> dict[str, Features]:
         """By encoder, in the order in which a classifier joins them."""
