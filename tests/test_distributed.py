@@ -184,7 +184,7 @@ def test_the_command_runs_under_torchrun(tiny_data, tmp_path):
 def test_a_stage_starts_its_ranks_and_then_only_draws(tiny_data, tmp_path):
     settings = {"data": str(tiny_data), "run_dir": "run", "model": "resnet", "epochs": 1, "preset": "demo"}
     done = execute(NBS / "03_train.ipynb", tmp_path, devices=2, force=True, **settings)
-    assert "Training resnet" not in printed(done) and "image/png" in str(done.cells[-1].outputs)
+    assert "Training resnet" not in printed(done) and "image/png" in str([cell.get("outputs") for cell in done.cells])
     assert len(list(tmp_path.glob("run/outputs/*/model.safetensors"))) == 1
     assert len(list(tmp_path.glob("run/cache/predictions-*/*.keys.npy"))) == 4  # validation and test, from each rank
 

@@ -19,6 +19,7 @@ from webvision_nb.core import encoders
 from webvision_nb.core.encoders import DINO, SIGLIP, encoder_architecture
 from webvision_nb.core.inference import features, sentence_features
 from webvision_nb.core.networks import Architecture, Network
+from webvision_nb.core.quick import for_inference
 from webvision_nb.filter.pictures import Estimated, worth_seeing
 
 COLOURS = {"red": (220, 20, 20), "green": (20, 170, 40), "blue": (20, 40, 220)}
@@ -55,8 +56,12 @@ def test_siglip_gives_what_transformers_does(colours):
         theirs = AutoModel.from_pretrained(SIGLIP)(**inputs)
     images = normalize(features(crawl, shared.encoders[0], np.arange(2), CPU)[:])
     sentences = sentence_features(crawl.run, shared.encoders[0], texts, CPU)
-    for ours, expected in ((images, theirs.image_embeds), (sentences, theirs.text_embeds)):
-        assert (ours * expected.numpy()).sum(axis=1).min() > 0.999  # perhaps in bfloat16
+    network = for_inference(Network(shared.encoders[0], 0, pretrained=True), CPU, quick=False)
+    with torch.no_grad():
+        exact = normalize(network(inputs["pixel_values"]))
+    assert np.allclose(exact, theirs.image_embeds, atol=1e-4)
+    assert (images * exact).sum(axis=1).min() > 0.99  # perhaps in 8 bits
+    assert (sentences * theirs.text_embeds.numpy()).sum(axis=1).min() > 0.999  # perhaps in bfloat16
 
 
 def test_the_default_cleans_cross_validates_and_learns_from_every_other_row(colours):

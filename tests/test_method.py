@@ -62,7 +62,7 @@ def test_a_public_name_has_one_meaning():
 
 def test_imports_point_one_way():
     # The recipe writes the report, so the review pages come before it. The challenge measures the recipe.
-    order = ["core", "data", "filter", "train", "ensemble", "studies", "review", "recipe", "challenge", "benchmarks"]
+    order = ["core", "data", "filter", "train", "ensemble", "review", "recipe", "challenge", "studies", "benchmarks"]
     for path, tree in MODULES.items():
         for node in ast.walk(tree):
             if path.parent != PACKAGE and isinstance(node, ast.ImportFrom) and node.level == 2:

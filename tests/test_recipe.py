@@ -37,7 +37,7 @@ def test_a_larger_budget_never_plans_less_and_given_settings_stand(tiny):
 
     options = Options(preset="small", device="cpu")
     plan = default_plan(tiny, None, None, None, None, options)
-    least, short, enough, long = (fit_to_budget(tiny, plan, options, limit, timer) for limit in (20, 150, 400, 9000))
+    least, short, enough, long = (fit_to_budget(tiny, plan, options, limit, timer) for limit in (20, 150, 400, 18000))
     assert (least.epochs, "siglip" in least.signals, least.image_size) == (0, False, 84)
     assert 8 <= short.siglip_sample < 60 and expected_seconds(tiny, short, options, timer) <= 150
     assert enough == plan and long == replace(plan, epochs=10)

@@ -194,7 +194,7 @@ def _with_sample(crawl: Crawl, scoring: Scoring, voting: Array) -> Scoring:
     chosen = worth_seeing(crawl.labels[rows], contents(crawl, rows), first["score"].to_numpy()[rows], count)
     return replace(scoring, encoders=replace(encoders, seen=rows[chosen]))
 
-# %% ../../nbs/02_filter.ipynb #411fc2d5
+# %% ../../nbs/02_filter.ipynb #5a1f18d6
 def voting_rows(crawl: Crawl, every_row: bool) -> Array:
     return (crawl.training["use"].isin(["train", "val"]) | every_row).to_numpy()
 
@@ -207,7 +207,8 @@ def teaching_rows(crawl: Crawl, voting: Array) -> Array:
 def scoring_features(encoders: Encoders, scores: pd.DataFrame) -> dict[str, Array]:
     """The training rows' unit features, as that scoring had them."""
     sound = (encoders.crawl.training["fault"] == "").to_numpy()
-    if encoders.seen is None and "siglip" in scores and scores.attrs["settings"].get("siglip_sample"):
+    # A fold's scores have no settings, and its encoders already know what SigLIP saw.
+    if encoders.seen is None and "siglip" in scores and scores.attrs.get("settings", {}).get("siglip_sample"):
         seen = np.flatnonzero(scores["siglip"].notna() & sound)
         encoders = replace(encoders, seen=seen if len(seen) else None)
     # Only distinct pictures were encoded. A duplicate takes its original's features, and no other copy's are used.
