@@ -54,7 +54,6 @@ speed: install
 	$(MEASURE) -p data $(DATA)/landmarks -p rounds 1
 	$(MEASURE) -p data $(DATA)/flowers -p only encoding -p images 384 -p rounds 1
 	for name in cats10 food50 flickr10; do $(MEASURE) -p data $(DATA)/$$name -p only run || exit; done
-	$(MEASURE) -p only again
 	$(MEASURE) -p data $(DATA)/flickr10 -p suite review_speed
 	$(MEASURE) -p suite scale
 	for rows in 20000 200000; do $(MEASURE) -p suite scale -p only filter,cleanlab,copies -p rows $$rows || exit; done

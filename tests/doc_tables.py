@@ -87,12 +87,6 @@ def speed():
     return pd.DataFrame(shown | {title: values.map("{:,.1f}".format) for title, values in rates.items()})
 
 
-def second_runs():
-    rows = results("speed").dropna(subset="seconds")
-    stages = (f"`{name.split()[-1]}`" for name in rows["benchmark"])
-    return pd.DataFrame([{"": "Seconds", **dict(zip(stages, rows["seconds"].map("{:.1f}".format), strict=True))}])
-
-
 def scale():
     table = results("scale")
     found = table.filter(regex="f1|recall").apply(
@@ -182,7 +176,6 @@ TABLES = STUDY_TABLES | {
     "waiting": waiting,
     "models": models,
     "known": known,
-    "second_runs": second_runs,
     "scale": scale,
 }
 
