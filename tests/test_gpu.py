@@ -42,7 +42,8 @@ def test_two_gpus_train_one_model(tiny_data, tmp_path):
     assert read_json(tmp_path / "models/recipe/metrics.json")["top1"] > 0.4
 
 
-def test_batches_that_are_copied_ahead_arrive_whole():
-    images, view, busy = list(map(picture, range(600))), View(224), torch.randn(4096, 4096, device="cuda")
+@pytest.mark.parametrize("count", [600, 1500])  # by threads, and by processes
+def test_batches_that_are_copied_ahead_arrive_whole(count):
+    images, view, busy = list(map(picture, range(count))), View(224), torch.randn(4096, 4096, device="cuda")
     found = [((busy @ busy).sum(), batch.clone())[1] for batch in view_batches(images, view, torch.device("cuda"))]
     assert torch.equal(torch.cat(found).cpu(), torch.cat(list(view_batches(images, view, torch.device("cpu")))))

@@ -1,5 +1,7 @@
 import multiprocessing
+import sys
 import threading
+import time
 import warnings
 
 import numpy as np
@@ -13,6 +15,8 @@ from webvision_nb.core.augment import MEAN, STD, Augmentation, TrainingImages, r
 from webvision_nb.core.loader import View, cut_view, in_threads, view_batches
 from webvision_nb.core.model import prepare
 from webvision_nb.core.networks import Architecture
+
+ON_LINUX = pytest.mark.skipif(sys.platform != "linux", reason="workers are forked only on Linux")
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +34,18 @@ def batches(files, **options):
 
 def test_the_number_of_workers_changes_nothing(files):
     assert torch.equal(batches(files, resident=False, workers=0), batches(files, resident=False, workers=2))
+
+
+@ON_LINUX
+def test_forked_workers_give_a_slow_reader_the_same_batches_and_then_end(files, monkeypatch):
+    expected, sources = batches(files, resident=False, workers=0), files[0] * 10
+    monkeypatch.setattr("webvision_nb.core.loader._forks", lambda *_: True)
+    children, random_state = multiprocessing.active_children(), torch.get_rng_state()
+    assert torch.equal(batches(files, resident=False, workers=2), expected)
+    # Many more pieces than slots, so a slot that was written too early would show.
+    found = [(time.sleep(0.02), batch)[1] for batch in view_batches(sources, View(224), CPU)]
+    assert torch.equal(torch.cat(found)[:, 0], torch.cat([cut_view(source, View(224)) for source in sources]))
+    assert multiprocessing.active_children() == children and torch.equal(torch.get_rng_state(), random_state)
 
 
 def test_images_in_memory_get_the_same_crops_as_files(files):
@@ -87,8 +103,10 @@ def test_a_file_that_breaks_later_is_named_and_not_replaced(files, tmp_path):
         list(view_batches([files[0][0], tmp_path / "bad.png"], View(32), CPU))
 
 
-def test_failures_keep_their_positions_across_batches_and_workers(files, monkeypatch):
-    monkeypatch.setattr("webvision_nb.core.loader.cores", lambda: 3)
+@pytest.mark.parametrize("forks", [False, pytest.param(True, marks=ON_LINUX)])
+def test_failures_keep_their_positions_across_batches_and_workers(files, monkeypatch, forks):
+    monkeypatch.setattr("webvision_nb.core.loader.cores", lambda: 2 if forks else 3)
+    monkeypatch.setattr("webvision_nb.core.loader._forks", lambda *_: forks)
     sources, failed, view = [*files[0], *files[0]], {}, View(224)
     sources[2] = sources[17] = b"oops"
     pixels = torch.cat(list(view_batches(sources, view, CPU, failed)))

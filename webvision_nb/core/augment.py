@@ -137,7 +137,8 @@ class TrainingImages:
             ]
             for rows, rng in ahead
         )
-        for pixels, (_, rng) in zip(deliver(jobs, (1, size, size), self.device, self.workers), now, strict=True):
+        batches = deliver(jobs, (1, size, size), self.device, self.workers, len(self.sources))
+        for pixels, (_, rng) in zip(batches, now, strict=True):
             yield pixels[:, 0], rng
 
     def _from_memory(self, steps: Iterable[Step]) -> Iterator[tuple[Tensor, np.random.Generator]]:
@@ -145,7 +146,7 @@ class TrainingImages:
         canvases = torch.empty((count, side, side, 3), dtype=torch.uint8, device=self.device)
         whole, starts = partial(cut_box, box=(0, 0, 1, 1), size=side), range(0, count, 64)
         jobs = ([(source, whole) for source in self.sources[start : start + 64]] for start in starts)
-        decoded = deliver(jobs, (1, side, side), self.device, self.workers)
+        decoded = deliver(jobs, (1, side, side), self.device, self.workers, count)
         for start, pixels in zip(progress(starts, "Decoding"), decoded, strict=True):
             canvases[start : start + 64] = pixels[:, 0]
         for rows, rng in steps:
