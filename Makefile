@@ -13,40 +13,39 @@ demo: install
 	$(BIN)/webvision run demo
 
 # pytest also runs every notebook and checks that the export is in sync. The tests' networks are too small to
-# gain from threads, so two run at a time.
+# gain from threads, so two run at a time. They expect a CPU's arithmetic, so any GPU is hidden from them.
 test: install
 	$(BIN)/ruff check nbs tests setup.py
 	$(BIN)/ruff format --check nbs tests setup.py
 	$(BIN)/ruff check --select F webvision_nb
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
+	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
 
-# The GPU's tests and benchmarks. DATA is a folder with flowers, flickr10, CIFAR-10 and CIFAR-10N (see docs/filter.md).
-BENCH = $(BIN)/papermill nbs/12_benchmarks.ipynb out.ipynb --log-output -p device cuda
+# The GPU's tests and benchmarks. DATA is a folder with flowers and CIFAR-10N (see docs/filter.md).
+BENCH = $(BIN)/papermill nbs/12_benchmarks.ipynb out.ipynb --log-output -p device cuda -p results docs/results/gpu
+gpu speed: export MALLOC_TRIM_THRESHOLD_ = 1073741824
+gpu speed: export MALLOC_MMAP_THRESHOLD_ = 1073741824
 gpu: install
 	$(BIN)/pytest tests/test_gpu.py
-	$(BENCH) -p data $(DATA)/flowers -p only training,inference,loader -p images 8192
-	$(BENCH) -p data $(DATA)/cifar10n_worst -p only cifar -p images 45000
-	$(BENCH) -p data $(DATA)/flickr10 -p only accuracy
-	$(BENCH) -p data $(DATA)/cifar10n_worst -p suite recipe
-	$(BIN)/webvision run $(DATA)/cifar10n_worst --device cuda --minutes 5 --no-pretrained --name scratch
-	$(BIN)/webvision run $(DATA)/cifar10 --device cuda
+	$(BENCH) -p data $(DATA)/flowers -p only loader -p images 16384 -p rounds 1
+	$(BENCH) -p data $(DATA)/flowers -p only encoding -p images 640 -p rounds 2
+	$(BENCH) -p data $(DATA)/flowers -p only training,inference -p rounds 1
+	$(BENCH) -p data $(DATA)/cifar10n_worst -p only cifar -p images 22500
 
 # These write the CSV files under docs/results, and `make tables` copies those into the pages.
 MEASURE = $(BIN)/papermill nbs/12_benchmarks.ipynb out.ipynb --log-output -p results docs/results
 OTHER_SETS = cifar100n_8k food50 cats10 birds50 cifar10n_aggre_10k cifar10n_random1_10k cifar10n_worst_10k \
 	small/pair small/scrape small/nested
 quality: install
-	for name in cifar100n_8k food50 cats10 flickr10 birds50 cifar10n_worst_10k; do \
+	for name in cifar100n_8k food50 cats10 flickr10 birds50; do \
 		$(MEASURE) -p data $(DATA)/$$name -p suite quality,recipe,models || exit; done
+	$(MEASURE) -p data $(DATA)/cifar10n_worst_10k -p suite quality,recipe
 	$(MEASURE) -p data $(DATA)/food50 -p suite models -p others $(DATA)/flickr10,$(DATA)/dishes20
 	for name in cifar10n_random1_10k cifar10n_aggre_10k landmarks small/pair small/scrape small/nested; do \
 		$(MEASURE) -p data $(DATA)/$$name -p suite quality || exit; done
 	for name in flickr10 cifar100n_8k; do $(MEASURE) -p data $(DATA)/$$name -p suite review || exit; done
 	$(MEASURE) -p data $(DATA)/flickr10 -p suite constants -p others "$(foreach name,$(OTHER_SETS),$(DATA)/$(name),)"
 
-speed: export MALLOC_TRIM_THRESHOLD_ = 1073741824
-speed: export MALLOC_MMAP_THRESHOLD_ = 1073741824
 speed: install
 	$(MEASURE) -p data $(DATA)/flowers -p only loader -p images 8192
 	$(MEASURE) -p data $(DATA)/flowers -p only inference,checks -p images 1024

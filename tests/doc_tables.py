@@ -79,8 +79,8 @@ def left_out():
     )
 
 
-def speed():
-    rows = results("speed").dropna(subset="ratio").query("peer != 'our step alone'")
+def speed(name="speed"):
+    rows = results(name).dropna(subset="ratio").query("peer != 'our step alone'")
     rows = rows[~rows["benchmark"].isin(["whole run", "run again with 5% more"])]
     shown = {"Benchmark": rows["benchmark"], "Data": "`" + rows["data"] + "`", "Peer": rows["peer"]}
     rates = {"Ours, a second": rows["ours_per_second"], "Peer's": rows["peer_per_second"], "Ratio": rows["ratio"]}
@@ -173,6 +173,7 @@ TABLES = STUDY_TABLES | {
     "review": review,
     "review_speed": review_speed,
     "speed": speed,
+    "gpu_speed": lambda: speed("gpu/speed"),
     "waiting": waiting,
     "models": models,
     "known": known,

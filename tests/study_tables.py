@@ -75,7 +75,6 @@ def tricks(runs):
         "Arm": summary["arm"],
         "Seeds": summary["seeds"],
         "MFLOPs": figures(summary["MFLOPs"]),
-        "Processor seconds": figures(summary["processor_seconds"], 0),
         "Top-1": percent(summary["top1"]),
         "Gain": changes(summary),
         "Verdict": summary["verdict"],

@@ -22,9 +22,10 @@ def test_a_model_learns_and_predicts_alike_on_the_cpu(compile_from, tiny_data, t
         list(map(picture, range(8))),
     )
     assert model.metrics["top1"] > 0.4
-    assert np.allclose(
-        *(wv.load_classifier(model.folder, on).probabilities(images) for on in ("cpu", "cuda")), atol=0.05
-    )
+    expected = wv.load_classifier(model.folder, "cpu").probabilities(images)
+    for quick in (False, True):
+        found = wv.load_classifier(model.folder, "cuda", quick=quick).probabilities(images)
+        assert np.allclose(found, expected, atol=0.05)
 
 
 def test_the_recipe_and_the_studies_run(tiny_data, tmp_path):

@@ -7,13 +7,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from conftest import CPU
+from conftest import CPU, picture
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from webvision_nb import UserError
-from webvision_nb.core import loader
+from webvision_nb import UserError, load_classifier
+from webvision_nb.core import loader, model
 from webvision_nb.core.device import can_compile, pick_device
 from webvision_nb.core.distributed import process_group
 from webvision_nb.core.loop import MovingAverage, Schedule, fit, make_optimiser
@@ -138,6 +138,14 @@ def test_each_process_takes_the_visible_gpu_of_its_place_on_its_machine(place, m
     assert pick_device("auto") == pick_device(f"cuda:{place}") == torch.device("cuda", place) and chosen[0] == place
     with pytest.raises(UserError, match="CUDA_VISIBLE_DEVICES"):
         pick_device("cuda:2")
+
+
+@pytest.mark.parametrize("quick", [False, True])
+def test_a_classifier_never_leaves_its_precision_to_the_device(quick, trained, monkeypatch):
+    asked, real = [], model.crop_features
+    monkeypatch.setattr(model, "crop_features", lambda *given: (asked.append(given[3]), real(*given))[1])
+    load_classifier(trained.folder, "cpu", quick=quick).probabilities(picture(0))
+    assert asked == [quick]  # None would let a GPU round
 
 
 def test_a_mac_is_told_to_use_its_cpu():

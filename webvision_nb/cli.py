@@ -298,7 +298,7 @@ def make_parser() -> argparse.ArgumentParser:
     measure = add("evaluate", evaluate, "measure a saved model on labelled data")
     for command in (guess, measure):
         command.add_argument("run_dir", help="a run folder, or a model or ensemble inside one")
-        command.add_argument("--quick", action="store_true", help="let a CPU round; a confidence can move by 0.1")
+        command.add_argument("--quick", action="store_true", help="round to 8 or 16 bits; a confidence can move by 0.1")
     guess.add_argument("images", nargs="+", help="files or folders")
     guess.add_argument("--top", type=int, default=1, metavar="K", help="give the K likeliest classes")
     guess.add_argument("--out", default="predictions.csv", help="default: predictions.csv")

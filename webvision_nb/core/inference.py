@@ -131,12 +131,12 @@ def features(crawl: Crawl, encoder: Model | Architecture | str, rows: Array, dev
     def encode(batches: Iterable[Tensor], count: int) -> Iterator[Tensor]:
         if isinstance(encoder, str):
             return map(pixel_features, batches)
-        saved = isinstance(encoder, Model)
+        quick = None if isinstance(encoder, Model) else True
         if isinstance(encoder, Model):
             network = for_inference(encoder.network(device), device, quick=False)
         else:
             network = quick_encoder(encoder, device)
-        return each_batch(lambda pixels: crop_features(network, pixels, quick=not saved)[:, 0], batches, count, device)
+        return each_batch(lambda pixels: crop_features(network, pixels, quick=quick)[:, 0], batches, count, device)
 
     def compute(positions: Array, _: list[int]) -> Batches:
         found = encode(view_batches(crawl.sources(rows[positions]), view, device), len(positions))

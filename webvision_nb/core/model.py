@@ -160,10 +160,11 @@ def prepare(pixels: Tensor, architecture: Architecture, mirror: bool = False) ->
 
 
 @torch.inference_mode()
-def crop_features(network: Network, pixels: Tensor, mirror: bool = False, quick: bool = False) -> Tensor:
-    """Images × crops × features, in float32. With `quick`, a CPU may work in bfloat16."""
+def crop_features(network: Network, pixels: Tensor, mirror: bool = False, quick: bool | None = None) -> Tensor:
+    """Images × crops × features, in float32. `quick` says whether to work in low precision. By default a GPU does."""
+    mixed = autocast(pixels.device, pixels.is_cuda if quick is None else quick, on_cpu=True)
     batch = prepare(pixels, network.architecture, mirror)
-    with memory_advice("Test with fewer views, or a smaller image_size."), autocast(pixels.device, on_cpu=quick):
+    with memory_advice("Test with fewer views, or a smaller image_size."), mixed:
         return network.features(batch).float().unflatten(0, (len(pixels), -1))
 
 # %% ../../nbs/core/model.ipynb #999bf2eb
@@ -182,12 +183,12 @@ CLEAR = 3.0
 
 
 class Predictor:
-    """Log-probabilities from several models that take the same crops. With `quick`, a CPU may round."""
+    """Log-probabilities from several models that take the same crops. `quick` is as in `crop_features`."""
 
-    def __init__(self, models: Sequence[Model], views: str, device: torch.device, quick: bool = False) -> None:
+    def __init__(self, models: Sequence[Model], views: str, device: torch.device, quick: bool | None = None) -> None:
         self.view, self.device, self.quick = view_of(models[0].architecture, views, exact=True), device, quick
         distinct = {model.backbone_key: model for model in models}
-        self.backbones = {key: for_inference(model.network(device), device, quick) for key, model in distinct.items()}
+        self.backbones = {key: for_inference(one.network(device), device, bool(quick)) for key, one in distinct.items()}
         self.heads: list[Any] = [
             (model.backbone_key, *(send(part, device) for part in model.last_layer())) for model in models
         ]

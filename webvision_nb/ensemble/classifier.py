@@ -55,8 +55,8 @@ class NewImages:
             self.loaded[file] = model.network(self.device), dict(np.load(file))
         network, bank = self.loaded[file]
         batches = view_batches(self.sources, view_of(model.architecture, exact=True), self.device, self.failed)
-        queries = torch.cat([crop_features(network, pixels)[:, 0] for pixels in batches]).cpu().numpy()
-        return retrieve(queries, bank["vectors"], bank["labels"], len(model.classes))
+        queries = torch.cat([crop_features(network, pixels, quick=False)[:, 0] for pixels in batches])
+        return retrieve(queries.cpu().numpy(), bank["vectors"], bank["labels"], len(model.classes))
 
 # %% ../../nbs/06_ensemble/3_classifier.ipynb #5aa88272
 class Classifier:
@@ -169,7 +169,7 @@ def load_classifier(path: str | Path, device: str = "auto", *, quick: bool = Fal
     Args:
         path: a model's folder, an ensemble's folder, or a run folder, which stands for its latest result.
         device: `auto`, `cpu`, `cuda` or `cuda:1`.
-        quick: let a CPU work in 8 bits or bfloat16. It is as accurate, but a confidence can move by 0.1.
+        quick: work in 8 or 16 bits, and not in float32. It is as accurate, but a confidence can move by 0.1.
     """
     folder = Path(path).expanduser()
     require(folder.is_dir(), f"There is no folder at {path}. Give a run folder, or a model or ensemble inside one.")

@@ -66,8 +66,8 @@ def _experiment(
 # %% ../../nbs/10_clam.ipynb #2d899627
 def human_labels(crawl: Crawl, rows: Array, other: Crawl) -> Array:
     """The labels that another crawl gives to the same pictures."""
-    given = other.training.drop_duplicates("content").set_index("content")["label"].reindex(contents(crawl, rows))
-    labels = pd.Index(crawl.classes).get_indexer(given)
+    given = dict(zip(other.training["content"][::-1], other.training["label"][::-1], strict=True))  # the first wins
+    labels = pd.Index(crawl.classes).get_indexer([given.get(content) for content in contents(crawl, rows)])
     require(labels.min() >= 0, f"{other.root} lacks some of this crawl's pictures or classes. human needs the same.")
     return labels
 
