@@ -6,7 +6,6 @@ __all__ = ['COMMON', 'SCHEDULE', 'run_phases', 'run_team', 'run_pipeline', 'clea
 
 # %% ../nbs/cli.ipynb #33be95b6
 import argparse
-import re
 import shlex
 import shutil
 import sys
@@ -142,15 +141,16 @@ def clean(arguments: argparse.Namespace) -> None:
 # %% ../nbs/cli.ipynb #d0552d1d
 def predict(arguments: argparse.Namespace) -> int:
     from webvision_nb.core.distributed import use_devices
-    from webvision_nb.core.tables import write_csv
+    from webvision_nb.core.tables import is_prediction_header, write_csv
     from webvision_nb.ensemble.classifier import load_classifier
 
     use_devices(arguments.devices)
     out = Path(arguments.out)
     require(out.suffix.lower() == ".csv" and not out.is_dir(), f"--out must name a .csv file, not {out}.")
     if out.exists():
-        with out.open("rb") as file:
-            ours = re.fullmatch(rb"(image,label,confidence(,known|,label_\d+|,confidence_\d+)*)?\s*", file.readline())
+        with out.open(encoding="utf-8", errors="replace") as file:
+            header = file.readline(1 << 20).strip()
+        ours = not header or is_prediction_header(header)
         require(ours, f"{out} exists and holds something other than predictions. Choose another name for --out.")
     classifier = load_classifier(arguments.run_dir, arguments.device, quick=arguments.quick)
     table = classifier.predict(arguments.images, top=arguments.top, skip_unreadable=True)

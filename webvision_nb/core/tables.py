@@ -2,8 +2,9 @@
 
 # %% auto #0
 __all__ = ['STRING', 'TABLE_SUFFIXES', 'TEXT', 'ALIASES', 'IDENTIFIERS', 'CLASS_COLUMNS', 'FORMULA', 'map_text', 'extract_text',
-           'among', 'text_column', 'plain_name', 'fold_label', 'is_our_header', 'read_parquet_table', 'known_columns',
-           'read_table', 'read_stored', 'parse_columns', 'as_text', 'standardise', 'write_csv']
+           'among', 'text_column', 'plain_name', 'fold_label', 'is_our_header', 'is_prediction_header',
+           'read_parquet_table', 'known_columns', 'read_table', 'read_stored', 'parse_columns', 'as_text',
+           'standardise', 'write_csv']
 
 # %% ../../nbs/core/tables.ipynb #48fa4133
 import csv
@@ -158,7 +159,11 @@ def _read_delimited(path: Path, known: set[str]) -> pd.DataFrame:
 
 def is_our_header(names: list[str]) -> bool:
     """Whether these are the columns of a table that `export` or `predict` wrote."""
-    return "original_label" in names or names in (["image", "label", "confidence"], ["label", "folder"])
+    return "original_label" in names or names == ["label", "folder"] or is_prediction_header(",".join(names))
+
+
+def is_prediction_header(line: str) -> bool:
+    return bool(re.fullmatch(r"image,label,confidence(,known|,label_\d+|,confidence_\d+)*", line))
 
 
 def _read_json_lines(path: Path) -> pd.DataFrame:

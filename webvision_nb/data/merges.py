@@ -26,7 +26,18 @@ def read_lines(path: Path) -> pd.DataFrame:
     table = table[(table["decision"] != "") | (table["new_label"] != "")].reset_index(drop=True)
     for column in table:
         table[column] = table[column].str.replace(f"^'({FORMULA})", r"\1", regex=True)
-    return table.assign(decision=table["decision"].str.lower().replace("", "relabel"))
+    return _without_undone(table.assign(decision=table["decision"].str.lower().replace("", "relabel")))
+
+
+def _without_undone(lines: pd.DataFrame) -> pd.DataFrame:
+    """Among the lines about one row or class, `undo` cancels those before it, and gives way to those after it."""
+    undo, keys = lines["decision"] == "undo", [lines["image"], lines["label"]]
+    last_undo = lines.index.to_series().where(undo).groupby(keys).transform("max")
+    cancelled = (lines.index < last_undo) | (undo & lines.duplicated(["image", "label"], keep="last"))
+    # The undoing of a merge remembers where the class went.
+    targets = lines["new_label"].mask(lines["new_label"] == "").groupby(keys).ffill().fillna("")
+    lines = lines.assign(new_label=lines["new_label"].mask(undo & (lines["image"] == ""), targets))
+    return lines[~cancelled].reset_index(drop=True)
 
 
 def overrules_file(run: Run) -> Path:

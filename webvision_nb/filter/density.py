@@ -22,7 +22,7 @@ def density_signal(features: Array, labels: Array) -> tuple[Array, Array]:
         others = features[members[::step]]
         near = np.quantile(others @ others.T, 0.4)  # for unit vectors, a higher cosine is a smaller distance
         counts = np.concatenate([(features[members[p]] @ others.T > near).sum(1) for p in blocks(len(members), 2000)])
-        counts[::step] -= 1  # a picture is not its own neighbour
+        counts[::step] = (counts[::step] - 1).clip(0)  # a picture is not its own neighbour
         if len(members) >= 10 and len(np.unique(counts)) >= 3:
             density[members] = counts / len(others)
             start = np.linspace(counts.max(), counts.min(), 3)[:, None]

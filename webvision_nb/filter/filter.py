@@ -3,9 +3,9 @@
 # %% auto #0
 __all__ = ['NEEDS', 'FAULTS', 'Signals', 'SHARE_SOURCES', 'REPORT_LISTS', 'available_signals', 'check_signals', 'default_encoder',
            'Scoring', 'choose_encoders', 'gather_evidence', 'score_rows', 'deciding_signals', 'voting_rows',
-           'teaching_rows', 'scoring_features', 'with_decisions', 'publish_with_decisions', 'scoring_clues',
-           'published_scores', 'choose_signals', 'score_crawl', 'encoder_record', 'last_settings', 'encoders_of',
-           'describe_scores', 'check_list', 'partial_list']
+           'teaching_rows', 'as_sampled', 'scoring_features', 'with_decisions', 'publish_with_decisions',
+           'scoring_clues', 'published_scores', 'choose_signals', 'score_crawl', 'encoder_record', 'last_settings',
+           'encoders_of', 'describe_scores', 'check_list', 'partial_list']
 
 # %% ../../nbs/02_filter.ipynb #450c7ae7
 import os
@@ -158,7 +158,8 @@ def score_rows(crawl: Crawl, scoring: Scoring, voting: Array, others: bool = Tru
     if others and (distinct & ~voting).any():
         found = pd.concat([found, scored(distinct).drop(found.index)])
     if scoring.encoders.seen is not None and "siglip" in found:
-        found["siglip"] = found["siglip"].where(found.index.isin(scoring.encoders.seen))
+        found["sampled"] = found.index.isin(scoring.encoders.seen)
+        found["siglip"] = found["siglip"].where(found["sampled"])
     # A duplicate's label is as likely to be right as its original's.
     table = pd.concat([train[["image", "label"]], found.reindex(originals).set_axis(train.index)], axis=1)
     faulty = train["fault"] != ""
@@ -171,6 +172,8 @@ def score_rows(crawl: Crawl, scoring: Scoring, voting: Array, others: bool = Tru
         verdict=table["verdict"].mask(faulty, train["fault"]),
         reason=table["reason"].mask(faulty, train["fault"].map(FAULTS)),
     )
+    if "sampled" in table:
+        table["sampled"] = table["sampled"].eq(True) & ~faulty
     if "subset" in table:
         table["subset"] = table["subset"].fillna(2).astype(np.int8)
     table.attrs = about
@@ -204,13 +207,19 @@ def teaching_rows(crawl: Crawl, voting: Array) -> Array:
     return voting & (crawl.training["fault"] == "").to_numpy()
 
 
+def as_sampled(encoders: Encoders, scores: pd.DataFrame) -> Encoders:
+    """The encoders, with SigLIP kept to the pictures that it saw in that scoring."""
+    # A fold's scores have no settings, and its encoders already know what SigLIP saw.
+    if "siglip" not in scores or not scores.attrs.get("settings", {}).get("siglip_sample"):
+        return encoders
+    sampled = scores.get("sampled", scores["siglip"].notna())  # 0.3 stored no such column
+    seen = np.flatnonzero(sampled & (encoders.crawl.training["fault"] == ""))
+    return replace(encoders, seen=seen if len(seen) else None)
+
+
 def scoring_features(encoders: Encoders, scores: pd.DataFrame) -> dict[str, Array]:
     """The training rows' unit features, as that scoring had them."""
-    sound = (encoders.crawl.training["fault"] == "").to_numpy()
-    # A fold's scores have no settings, and its encoders already know what SigLIP saw.
-    if encoders.seen is None and "siglip" in scores and scores.attrs.get("settings", {}).get("siglip_sample"):
-        seen = np.flatnonzero(scores["siglip"].notna() & sound)
-        encoders = replace(encoders, seen=seen if len(seen) else None)
+    encoders, sound = as_sampled(encoders, scores), (encoders.crawl.training["fault"] == "").to_numpy()
     # Only distinct pictures were encoded. A duplicate takes its original's features, and no other copy's are used.
     rows = np.flatnonzero(sound)
     places = np.searchsorted(rows, original_rows(encoders.crawl.training)).clip(max=len(rows) - 1)

@@ -39,10 +39,23 @@ def _merged_away(crawl: Crawl, lines: pd.DataFrame) -> dict[str, str]:
     return follow_merges(lines[_is_about_a_class(lines) & ~lines["label"].isin(crawl.classes)])
 
 
+def _unmerged_labels(crawl: Crawl, lines: pd.DataFrame, merges: dict[str, str]) -> pd.Series:
+    """A decision that was made while its class was merged names the other class. This finds the row's own again."""
+    if not merges:
+        return lines["label"]
+    rows = crawl.training[among(crawl.training["image"], lines["image"])]
+    own = {(image, label): label for image, label in zip(rows["image"], rows["label"], strict=True)}
+    own = {(image, merges.get(label, label)): label for image, label in own} | own
+    return pd.Series(
+        [own.get(pair, pair[1]) for pair in zip(lines["image"], lines["label"], strict=True)], lines.index, str
+    )
+
+
 def _checked(crawl: Crawl, lines: pd.DataFrame, gone: dict[str, str], source: str) -> pd.DataFrame:
     """The lines about pictures, in the crawl's own spelling. `former` is the label, if that class was merged away."""
-    lines = lines[~_is_about_a_class(lines)][OVERRULE_COLUMNS]
+    merges, lines = follow_merges(lines[_is_about_a_class(lines)]), lines[~_is_about_a_class(lines)][OVERRULE_COLUMNS]
     lines["image"] = _as_in(lines["image"], crawl.training["image"])
+    lines["label"] = _unmerged_labels(crawl, lines, merges)
     lines["former"] = lines["label"].where(lines["label"].isin(gone), "")
     for column in ("label", "new_label"):
         lines[column] = _as_in(lines[column].map(lambda name: gone.get(name, name)), crawl.classes)

@@ -108,6 +108,6 @@ class Encoders:
 def default_sample(encoders: Encoders) -> int:
     """How many pictures a class SigLIP sees, on average. 0 is all of them."""
     crawl, alone = encoders.crawl, not encoders.own and len(encoders.parts) == 1
-    if alone or encoders.device.type == "cuda" or len(crawl.training) <= MOST_PICTURES_ON_A_CPU:
+    if alone or not encoders.siglip or encoders.device.type == "cuda" or len(crawl.training) <= MOST_PICTURES_ON_A_CPU:
         return 0
     return max(16, MOST_PICTURES_ON_A_CPU // len(crawl.classes))

@@ -21,6 +21,7 @@ from ..data.data import add_stamps, check_data, check_images, list_rows, stop_if
 from ..data.folders import SPLITS, column_or_blank
 from ..data.labels import tidy
 from ..data.layouts import LAYOUTS
+from ..data.merges import follow_merges, merge_labels, overrules_file, read_lines
 from ..ensemble.classifier import Classifier, load_classifier
 from .evaluation import Evaluation
 
@@ -61,6 +62,16 @@ def _model_spelling(labels: pd.Series, classes: list[str]) -> pd.Series:
 def _home(classifier: Classifier) -> Path | None:
     """The run folder that the model is in."""
     return next((one for one in classifier.folder.absolute().parents[:3] if (one / "run.json").is_file()), None)
+
+
+def _as_merged(labels: pd.Series, classifier: Classifier) -> pd.Series:
+    """The model's names for these labels, with the merges that its run made before training."""
+    merges = {}
+    if home := _home(classifier):
+        lines = read_lines(overrules_file(Run(home)))
+        # A merge that was undone later still holds for a model that lacks the class.
+        merges = follow_merges(lines[(lines["image"] == "") & ~lines["label"].isin(classifier.classes)])
+    return merge_labels(_model_spelling(labels, [*classifier.classes, *merges]), merges)
 
 
 def _training_pictures(classifier: Classifier) -> pd.DataFrame | None:
@@ -116,7 +127,7 @@ def evaluate_model(
         images: the pictures' folder, where it cannot be found.
         root: where the paths in a DataFrame start.
         device: `auto`, `cpu`, `cuda` or `cuda:1`.
-        quick: let a CPU work in 8 bits or bfloat16, as in `load_classifier`.
+        quick: work in 8 or 16 bits, as in `load_classifier`.
     """
     check_data(data)
     split = split and choose(SPLITS.get(split.lower(), split.lower()), ("train", "val", "test", "all"), "split")
@@ -134,7 +145,7 @@ def evaluate_model(
         stop_if_mostly_rejected(rows, folder, "labelled")
         rejected = rows[rows["problem"] != ""].rename(columns={"problem": "reason"})[["image", "reason"]]
         rows = rows[rows["problem"] == ""].reset_index(drop=True)
-        rows["label"] = _model_spelling(rows["label"], classifier.classes)
+        rows["label"] = _as_merged(rows["label"], classifier)
         shared = rows["label"].isin(classifier.classes)
         theirs, ours = (some_names(sorted(set(one)), 6) for one in (rows["label"], classifier.classes))
         require(shared.any(), f"The data has none of the model's classes. It has {theirs}, and the model {ours}.")

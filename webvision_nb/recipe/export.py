@@ -51,7 +51,7 @@ def cleaned_table(run_dir: Path) -> pd.DataFrame:
         cleaned = read_stored(run_dir / "cleaned.parquet")
         new_labels = cleaned["new_label"] if cleaned.attrs["scores"] == scores.attrs["output"] else new_labels
     run = Run(run_dir)
-    if overrules_file(run).exists():
+    if overrules_file(run).exists() or "overruled" in scores:
         scores, new_labels = _as_reviewed(run, scores, new_labels)
     labels = merge_labels(new_labels.reindex(rows.index).fillna(rows["label"]), current_merges(run))
     rows = rows.assign(original_label=rows["label"], label=labels)

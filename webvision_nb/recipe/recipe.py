@@ -23,6 +23,7 @@ from ..core.store import Array, read_json, write_json
 from ..core.tables import read_stored
 from webvision_nb.filter.filter import (
     Scoring,
+    as_sampled,
     check_signals,
     choose_encoders,
     deciding_signals,
@@ -88,10 +89,7 @@ def _clean(crawl: Crawl, plan: Plan, options: Options) -> Cleaning:
         given = encoder_record(crawl, first.snapshots[0], None)
     scoring = Scoring(plan.signals, encoders, siglip_sample=plan.siglip_sample, seed=options.seed)
     scores = published_scores(crawl, scoring, given, None, options.force, cross_validates(crawl, plan.epochs > 0))
-    if plan.siglip_sample:
-        seen = np.flatnonzero(scores["siglip"].notna() & (crawl.training["fault"] == ""))
-        scoring = replace(scoring, encoders=replace(encoders, seen=seen))
-    return Cleaning(scoring, scores, first)
+    return Cleaning(replace(scoring, encoders=as_sampled(encoders, scores)), scores, first)
 
 # %% ../../nbs/11_recipe.ipynb #b6cabb41
 SMALL = "small head, taught"
@@ -131,7 +129,7 @@ def _trained_candidate(
     )
     network = train_network(crawl, plan.architecture(crawl, options), start, training_set, plan.epochs, options)
     name = "fine-tuned, cleaned" if plan.pretrained else "second network, cleaned"
-    trained = Candidate(name, Encoders(crawl, frozen.encoders.device, own=network), "cleaned")
+    trained = Candidate(name, Encoders(crawl, frozen.encoders.device, own=network), "cleaned", teacher=frozen.teacher)
 
     noisy = crawl.is_noisy("val")
     mistakes = mistake_table(head.targets, crawl.labels[rows], len(crawl.classes), labels) if noisy else None
