@@ -6,10 +6,11 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+from conftest import QUICK
 from PIL import Image
 from sklearn.metrics import accuracy_score, balanced_accuracy_score, confusion_matrix, precision_score
 
-from webvision_nb import UserError, evaluate_model, load_classifier, load_crawl
+from webvision_nb import UserError, evaluate_model, load_classifier, load_crawl, train_model
 from webvision_nb.cli import main
 
 
@@ -72,6 +73,23 @@ def test_copies_unknown_classes_and_broken_files_are_named_and_left_out(trained,
     assert "Every picture is a copy" in str(evaluate_model(trained.folder, seen[["file", "label"]]))
     with pytest.raises(UserError, match="none of the model's classes"):
         evaluate_model(trained.folder, seen[["file"]].assign(label="yak"))
+
+
+def test_the_runs_merges_apply_to_the_test_labels(tiny_data, test_rows, tmp_path):
+    load_crawl(tiny_data, tmp_path)
+    (tmp_path / "overrules.csv").write_text("image,label,decision,new_label\n,boot,merge,sneaker\n")
+    model = train_model(load_crawl(tiny_data, tmp_path), "resnet", epochs=1, **QUICK)
+    found = evaluate_model(model.folder, test_rows)
+    assert not found.metrics["lacking"]
+    assert found.predictions["label"].tolist() == test_rows["label"].replace("boot", "sneaker").tolist()
+
+
+@pytest.mark.parametrize("top", ["1", "2"])
+def test_predictions_saved_inside_a_crawl_are_not_its_labels(top, trained, test_rows, tmp_path, monkeypatch):
+    monkeypatch.chdir(class_folders(test_rows.assign(label=np.resize(["a", "b"], len(test_rows))), tmp_path / "data"))
+    for _ in range(2):  # the second time replaces the first one's file
+        assert main(["predict", str(trained.folder), ".", "--top", top]) == 0
+    assert load_crawl(".", tmp_path / "run").classes == ["a", "b"]
 
 
 def test_the_command_writes_its_own_folder_and_no_other(trained, tiny, test_rows, tmp_path, monkeypatch, capsys):

@@ -50,6 +50,21 @@ def test_a_larger_budget_never_plans_less_and_given_settings_stand(tiny):
 def test_a_large_crawl_on_a_cpu_shows_siglip_a_sample(tiny, monkeypatch):
     monkeypatch.setattr("webvision_nb.filter.pictures.MOST_PICTURES_ON_A_CPU", 300)
     assert default_plan(tiny, None, None, None, None, Options(preset="small", device="cpu")).siglip_sample == 30
+    assert default_plan(tiny, None, None, None, "rank", Options(preset="small", device="cpu")).siglip_sample == 0
+
+
+def test_a_sample_is_kept_to_when_the_names_mean_nothing(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("webvision_nb.recipe.budget.default_sample", lambda _: 6)
+    table = tiny.training.query("fault == '' and label in ['bag', 'trousers']")[["image", "label"]][:40]
+    table["label"] = np.resize(["0", "1"], 40)
+    crawl = load_crawl(
+        pd.concat([table[:36].assign(split="train"), table[36:].assign(split="test")]), tmp_path, root=tiny.root
+    )
+    result = run_recipe(crawl, device="cpu", preset="small")
+    scores = pd.read_parquet(tmp_path / "scores.parquet")
+    assert scores["sampled"].sum() == 12 and scores["siglip"].isna().all() and result.report.exists()
+    encoded = [np.load(file, mmap_mode="r") for file in tmp_path.glob("cache/features-*/*.values.npy")]
+    assert sum(len(part) for part in encoded if part.shape[1] == 768) < 25  # the sample and the measured rows
 
 
 def test_every_distinct_picture_is_measured_once_and_never_by_a_copy_of_itself(tiny, tmp_path):

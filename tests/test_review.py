@@ -109,6 +109,34 @@ def test_merged_classes_are_one_class_from_then_on_and_can_be_parted(crawl):
     ]
 
 
+def test_a_decision_on_a_merged_row_outlasts_the_merge_and_travels(crawl, tmp_path):
+    Review(crawl.run.folder).merge("fox", "dog")
+    score_crawl(merged := with_current_merges(crawl), "probe", **QUICK)
+    review = Review(crawl.run.folder)
+    review.decide([(5, "drop", "")])  # a fox, which is now shown as a dog
+    adopt_overrules(other := load_crawl(crawl.root, tmp_path / "other"), crawl.run.folder / "overrules.csv")
+    review.merge("fox", "")
+    for one in (with_current_merges(merged), other, with_current_merges(other)):
+        assert current_overrules(one)["decision"].to_dict() == {5: "drop"}
+
+
+def test_a_handwritten_undo_cancels_only_the_lines_before_it(crawl):
+    lines = [",fox,merge,dog", "img/2.png,fox,drop,", "img/3.png,cat,undo,", "img/4.png,dog,drop,"]
+    lines += [",fox,undo,", "img/2.png,fox,undo,", "img/3.png,cat,keep,"]
+    (crawl.run.folder / "overrules.csv").write_text("\n".join(["image,label,decision,new_label", *lines]))
+    assert load_crawl(crawl.root, crawl.run.folder).classes == crawl.classes
+    assert current_overrules(crawl)["decision"].to_dict() == {3: "keep", 4: "drop"}
+
+
+def test_deleting_the_decisions_reaches_the_export(crawl):
+    before = exported(crawl, "before.csv")
+    adopt(crawl, *(f"img/{number}.png,,drop," for number, _ in sorted(before)[-3:]))
+    score_crawl(crawl, "probe", every_row=True, **QUICK)
+    assert not set(sorted(before)[-3:]) & exported(crawl, "decided.csv")
+    (crawl.run.folder / "overrules.csv").unlink()
+    assert set(sorted(before)[-3:]) <= exported(crawl, "after.csv")
+
+
 def test_only_a_whole_round_counts_as_asked(crawl):
     review = Review(crawl.run.folder)
     *rows, last = review.questions().tolist()
