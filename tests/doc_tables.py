@@ -128,7 +128,8 @@ def models():
 
 def known():
     table = results("known")
-    kinds = "`" + table["pictures"] + "`, " + table["label"].eq("food").map({True: "food", False: "other classes"})
+    kinds = table["label"].eq("food").map({True: "food", False: "other classes"})
+    kinds = "`" + table["pictures"] + "`, " + kinds.mask(table["taught"], "a class of the model")
     table["pictures"] = kinds.mask(table["pictures"] == "own", "its own test rows")
     table = table.groupby(["data", "pictures"], sort=False)[["rows", "known"]].sum().reset_index()
     shown = {

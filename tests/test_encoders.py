@@ -60,7 +60,9 @@ def test_siglip_gives_what_transformers_does(colours):
     with torch.no_grad():
         exact = normalize(network(inputs["pixel_values"]))
     assert np.allclose(exact, theirs.image_embeds, atol=1e-4)
-    assert (images * exact).sum(axis=1).min() > 0.99  # perhaps in 8 bits
+    # Nearly blank pictures are the worst case for rounding, and a CPU without VNNI has only 7 bits.
+    has_vnni = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_vnni", "avx_vnni"))
+    assert (images * exact).sum(axis=1).min() > (0.99 if has_vnni else 0.96)
     assert (sentences * theirs.text_embeds.numpy()).sum(axis=1).min() > 0.999  # perhaps in bfloat16
 
 

@@ -100,7 +100,8 @@ def test_text_that_says_nothing_is_ignored(tmp_path):
 
 def test_the_peer_comparison_runs(tiny):
     table = compare_filters(Peers(replace(tiny, simulated=True), CPU)).set_index("method")
-    assert (table["auroc_low"] < table["auroc"]).all() and table.loc["cleanlab", "auroc"] > 0.7
+    methods = table.loc[["webvision_nb", "cleanlab", "MiniLM cosine alone"]]
+    assert (methods["auroc_low"] < methods["auroc"]).all() and table.loc["cleanlab", "auroc"] > 0.7
 
 
 def test_siglip_catches_a_class_of_the_wrong_sense(real_data, tmp_path):

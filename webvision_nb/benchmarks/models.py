@@ -38,7 +38,7 @@ def share_known(result: Result, crawl: Crawl, others: Mapping[str, Crawl], devic
     for name, other in others.items():
         rows = np.arange(len(other.training)) if other.is_noisy("test") else other.rows("test")
         labels = other.manifest["label"].iloc[rows]
-        labels = labels[~labels.map(fold_label).isin(taught)]
         counts = pd.Series(_known(model, other, labels.index.to_numpy(), device)).groupby(labels.to_numpy())
         table += [{"pictures": name, "label": label, "rows": len(one), "known": one.sum()} for label, one in counts]
-    return pd.DataFrame(table)
+    found = pd.DataFrame(table)
+    return found.assign(taught=(found["pictures"] == "own") | found["label"].map(fold_label).isin(taught))

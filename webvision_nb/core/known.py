@@ -53,4 +53,5 @@ def fit_prototypes(features: Array, labels: Array) -> Prototypes:
         closeness.append(cosines.max(axis=1))
     found = np.concatenate(closeness)
     threshold = min(np.quantile(found, TURNED_AWAY), found.mean() + NormalDist().inv_cdf(TURNED_AWAY) * found.std())
-    return Prototypes(torch.from_numpy(directions), torch.tensor(float(threshold)))
+    # A little lower, or rounding would decide the fate of a picture that lies exactly on it.
+    return Prototypes(torch.from_numpy(directions), torch.tensor(float(threshold) - 1e-4))

@@ -108,7 +108,10 @@ def _model_sentences(tried: pd.DataFrame, metrics: dict[str, Any], classes: pd.D
     gain, low, high = (100 * best[name] for name in ("gain", "low", "high"))
     chance = "which may be chance" if low <= 0 <= high else "which is more than chance would give"
     change = f"{'gained' if gain >= 0 else 'lost'} {abs(gain):.1f} points"
-    return [first, f"Cleaning {change}, {chance} (95% interval {low:+.1f} to {high:+.1f})."]
+    sentences = [first, f"Cleaning {change}, {chance} (95% interval {low:+.1f} to {high:+.1f})."]
+    if not metrics["pretrained"]:
+        sentences.append("That compares two networks, and the luck of their training can be worth a point or two more.")
+    return sentences
 
 # %% ../../nbs/13_review/3_summary.ipynb #c0055ce4
 def curves(histories: dict[str, Any], tested: pd.DataFrame) -> list[dict[str, str]]:
