@@ -48,10 +48,10 @@ quality: install
 
 speed: install
 	$(MEASURE) -p data $(DATA)/flowers -p only loader -p images 8192
-	$(MEASURE) -p data $(DATA)/flowers -p only inference,checks -p images 1024
+	$(MEASURE) -p data $(DATA)/flowers -p only inference,checks -p images 512
 	$(MEASURE) -p data $(DATA)/cifar10n_worst_10k -p only cifar
 	$(MEASURE) -p data $(DATA)/landmarks -p rounds 1
-	$(MEASURE) -p data $(DATA)/flowers -p only encoding -p images 384 -p rounds 1
+	$(MEASURE) -p data $(DATA)/flowers -p only encoding -p images 192 -p rounds 1
 	for name in cats10 food50 flickr10; do $(MEASURE) -p data $(DATA)/$$name -p only run || exit; done
 	$(MEASURE) -p data $(DATA)/flickr10 -p suite review_speed
 	$(MEASURE) -p suite scale

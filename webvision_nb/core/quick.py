@@ -96,8 +96,8 @@ def for_inference(network: Network, device: torch.device, quick: bool) -> Networ
     if device.type == "cpu" and torch.cpu.get_capabilities().get("avx2") and torch.backends.mkldnn.is_available():
         transformers: list[Any] = [part for part in network.modules() if type(part) is VisionTransformer]
         for transformer in transformers:
-            if not quick:
-                _swap_layers(transformer, ExactLinear)
-            elif transformer.embed_dim >= WIDE or precision(device) == torch.float32:
+            if quick and (transformer.embed_dim >= WIDE or precision(device) == torch.float32):
                 _round_transformer(transformer)
+            elif not quick and torch.cpu.get_capabilities().get("avx512_f"):
+                _swap_layers(transformer, ExactLinear)
     return network
