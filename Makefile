@@ -33,7 +33,7 @@ gpu: install
 	$(BENCH) -p data $(DATA)/cifar10n_worst -p only cifar -p images 22500
 
 # These write the CSV files under docs/results, and `make tables` copies those into the pages.
-MEASURE = $(BIN)/papermill nbs/12_benchmarks.ipynb out.ipynb --log-output -p results docs/results
+MEASURE = $(BIN)/papermill nbs/12_benchmarks.ipynb out.ipynb --log-output -p device cpu -p results docs/results
 OTHER_SETS = cifar100n_8k food50 cats10 birds50 cifar10n_aggre_10k cifar10n_random1_10k cifar10n_worst_10k \
 	small/pair small/scrape small/nested
 quality: install
