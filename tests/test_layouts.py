@@ -21,6 +21,7 @@ from webvision_nb.core.images import open_image
 from webvision_nb.data.data import describe_crawl
 from webvision_nb.data.files import list_files, stored_folder
 from webvision_nb.ensemble.classifier import list_images
+from webvision_nb.filter.overrules import current_overrules, record_decisions
 
 SEEDS = count()
 BIRDS = {"train/owl": 4, "train/tern": 4}
@@ -497,3 +498,62 @@ def test_every_picture_and_row_is_used_or_rejected(root, seed):
     assert sorted(seen) == sorted({*files, *(row["image"] for row in rows)})
     used = crawl.manifest[crawl.manifest["image"].isin(truth)]
     assert len(used) > len(truth) / 2 and (used["label"] == used["image"].map(truth)).all()
+
+
+def zipped(path, names):
+    with zipfile.ZipFile(path, "w") as archive:
+        for name in names:
+            archive.writestr(name, photo())
+    return path
+
+
+def test_pictures_of_one_name_in_two_archives_can_be_told_apart(tmp_path):
+    (tmp_path / "data").mkdir()
+    zipped(tmp_path / "data/first.zip", inside("owl,tern"))
+    zipped(tmp_path / "data/second.zip", ["owl/p1.jpg", "tern/p9.jpg"])
+    crawl = load_crawl(tmp_path / "data", tmp_path / "run")
+    names = crawl.training["image"]
+    assert names.is_unique and {"first.zip/owl/p1.jpg", "owl/p2.jpg", "tern/p9.jpg"} <= set(names)
+    row = names.tolist().index("second.zip/owl/p1.jpg")
+    record_decisions(crawl, pd.DataFrame({"decision": ["drop"]}, [row]))
+    assert current_overrules(crawl).index.tolist() == [row]
+
+
+@pytest.mark.parametrize("name", ["test.csv", "labels.csv"])
+def test_predictions_under_a_usual_name_are_no_labels(name, tmp_path):
+    save(tmp_path / "data", inside("train/owl,train/tern,test"))
+    guesses = [f"{image},owl,0.9,True" for image in inside("test")]
+    save(tmp_path / "data", {name: "\n".join(["image,label,confidence,known", *guesses])})
+    crawl = load_crawl(tmp_path / "data", tmp_path / "run")
+    assert len(crawl.training) == 8 and crawl.is_noisy("test")
+    assert "predictions" in crawl.rejected.set_index("image")["reason"][name]
+
+
+def test_a_file_given_by_its_path_trains_whatever_its_name(tmp_path):
+    save(tmp_path, inside("owl,tern"))
+    rows = [f"{name},{name.split('/')[0]}" for name in inside("owl,tern")]
+    save(tmp_path, {"blood_test.csv": "\n".join(["image,label", *rows])})
+    for path in (tmp_path / "blood_test.csv", zipped(tmp_path / "test_crawl.zip", inside("owl,tern"))):
+        assert Counter(load_crawl(path, tmp_path / "run").training["label"]) == {"owl": 4, "tern": 4}
+
+
+def test_a_users_table_with_an_original_label_is_not_taken_for_an_export(tmp_path):
+    save(tmp_path / "data", inside("owl,tern"))
+    rows = [f"{name},{['owl', 'tern'][n % 2]},{name.split('/')[0]}" for n, name in enumerate(inside("owl,tern"))]
+    save(tmp_path / "data", {"train_labels.csv": "\n".join(["image,label,original_label", *rows])})
+    assert load_crawl(tmp_path / "data", tmp_path / "run").training["label"].tolist() == ["owl", "tern"] * 4
+
+
+def test_tables_in_each_folder_may_use_the_same_bare_names(tmp_path):
+    save(tmp_path / "data", inside("day1,day2"))
+    table = "\n".join(["file_name,label", *(f"p{n}.jpg,{['owl', 'tern'][n % 2]}" for n in range(1, 5))])
+    save(tmp_path / "data", {"day1/metadata.csv": table, "day2/metadata.csv": table})
+    assert sorted(load_crawl(tmp_path / "data", tmp_path / "run").training["image"]) == inside("day1,day2")
+
+
+def test_a_caption_file_leaves_the_tables_other_captions(tmp_path):
+    save(tmp_path / "data", inside("owl,tern"))
+    table = "\n".join(["file_name,caption", *(f"{name},listed" for name in inside("owl,tern"))])
+    save(tmp_path / "data", {"metadata.csv": table, "owl/p1.txt": "its own"})
+    found = load_crawl(tmp_path / "data", tmp_path / "run").training["description"]
+    assert Counter(found) == {"its own": 1, "listed": 7}

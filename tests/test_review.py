@@ -18,7 +18,7 @@ from sklearn.preprocessing import normalize
 
 from webvision_nb import UserError, export_data, load_crawl, run_recipe, score_arrays, score_crawl
 from webvision_nb.filter.learning import gather_clues, learn_from, next_questions
-from webvision_nb.filter.overrules import adopt_overrules, current_overrules, with_current_merges
+from webvision_nb.filter.overrules import adopt_overrules, current_overrules, record_merge, with_current_merges
 from webvision_nb.review.review import review_run
 from webvision_nb.review.server import make_app
 from webvision_nb.review.session import Review
@@ -118,11 +118,20 @@ def test_a_decision_on_a_merged_row_outlasts_the_merge_and_travels(crawl, tmp_pa
     review.merge("fox", "")
     for one in (with_current_merges(merged), other, with_current_merges(other)):
         assert current_overrules(one)["decision"].to_dict() == {5: "drop"}
+    record_merge(parted := with_current_merges(merged), "fox", "cat")
+    assert current_overrules(with_current_merges(parted))["decision"].to_dict() == {5: "drop"}
+
+
+@pytest.mark.parametrize("line", [",fox,merge,Dog", ",fox,merge,dgo", ",Fox,merge,dog"])
+def test_a_misspelt_merge_stops_the_run(crawl, line):
+    (crawl.run.folder / "overrules.csv").write_text(f"image,label,decision,new_label\n{line}")
+    with pytest.raises(UserError, match="class to merge in overrules.csv"):
+        load_crawl(crawl.root, crawl.run.folder)
 
 
 def test_a_handwritten_undo_cancels_only_the_lines_before_it(crawl):
     lines = [",fox,merge,dog", "img/2.png,fox,drop,", "img/3.png,cat,undo,", "img/4.png,dog,drop,"]
-    lines += [",fox,undo,", "img/2.png,fox,undo,", "img/3.png,cat,keep,"]
+    lines += [",fox,undo,", "img/2.png,fox,undo,", "img/3.png,cat,keep,", "img/5.png,fox,drop,", "img/5.png,,undo,"]
     (crawl.run.folder / "overrules.csv").write_text("\n".join(["image,label,decision,new_label", *lines]))
     assert load_crawl(crawl.root, crawl.run.folder).classes == crawl.classes
     assert current_overrules(crawl)["decision"].to_dict() == {3: "keep", 4: "drop"}

@@ -159,7 +159,11 @@ def _read_delimited(path: Path, known: set[str]) -> pd.DataFrame:
 
 def is_our_header(names: list[str]) -> bool:
     """Whether these are the columns of a table that `export` or `predict` wrote."""
-    return "original_label" in names or names == ["label", "folder"] or is_prediction_header(",".join(names))
+    return (
+        {"original_label", "score"} <= set(names)
+        or names == ["label", "folder"]
+        or is_prediction_header(",".join(names))
+    )
 
 
 def is_prediction_header(line: str) -> bool:

@@ -187,11 +187,11 @@ def list_archive(
 
 # %% ../../nbs/01_data/03_archives.ipynb #dd001103
 def archive_readings(
-    run: Run, paths: dict[str, Path], columns: Columns, layout: str | None, has_classes: bool
+    run: Run, paths: dict[str, Path], columns: Columns, layout: str | None, has_classes: bool, alone: bool = False
 ) -> list[Reading]:
-    """The readings of some tars or zips, given by their names in the crawl."""
+    """The readings of some tars or zips, by their names in the crawl. The name of one that is `alone` is no split."""
     parts, left = [], []
-    has_splits = any(split_of(name) != "train" for name in paths)
+    has_splits = not alone and any(split_of(name) != "train" for name in paths)
     for name, path in progress(paths.items(), "Listing"):
         rows = list_archive(run, path, index_members, columns)
         aside = rows.pop("reason")
@@ -202,10 +202,15 @@ def archive_readings(
             folder = name[: -next(len(suffix) for suffix in ARCHIVE_SUFFIXES if name.lower().endswith(suffix))]
         else:
             folder = split_of(name) if has_splits else ""
-        parts.append(rows.assign(place=f"{folder}/" + rows["image"]))
+        parts.append(rows.assign(place=f"{folder}/" + rows["image"], archive=name))
     pictures = pd.concat(parts, ignore_index=True)
     if pictures.empty:
         return []
+    # A decision names its row by image and label, so `cat/1.jpg` in two archives needs two names.
+    alike, pictures = pictures[pictures["place"].duplicated(keep=False)], pictures.drop(columns="archive")
+    archives = alike["archive"].groupby([alike["place"], column_or_blank(alike, "label")]).transform("nunique")
+    shared = alike[archives > 1].astype({"archive": STRING})
+    pictures.loc[shared.index, "image"] = shared["archive"] + "/" + shared["image"]
     labelled = 2 * (column_or_blank(pictures, "label") != "").sum() > len(pictures)
     unread, doubt = pd.concat(left), ""
     tables = [name for name in unread["image"] if kind_of(name) == "table" and promises_labels(name)]

@@ -28,11 +28,11 @@ from .archives import some_names
 from .cifar import CIFAR_NAMES, fetch_cifar, is_cifar, list_cifar
 from .demo import simulate
 from .duplicates import copy_faults, inspect, picture_groups
-from .files import left_out, list_files, unlisted
-from .folders import Reading
+from .files import left_out, list_files, stored_folder, unlisted
+from .folders import SPLITS, Reading, split_of
 from .labels import drop_garbled_text, read_classes, set_problem, tidy
 from .layouts import LAYOUTS, read_layout
-from .merges import current_merges, merge_labels
+from .merges import checked_merges, merge_labels
 from .webvision import held_out_list, is_webvision, list_webvision
 
 # %% ../../nbs/01_data.ipynb #7e10a68a
@@ -97,6 +97,30 @@ def list_rows(
     return root, read_layout(run, data, root, columns, layout, folder, listed), classes
 
 # %% ../../nbs/01_data.ipynb #9bd87ff7
+def _as_a_whole_crawl(rows: pd.DataFrame, data: str | Path | pd.DataFrame) -> pd.DataFrame:
+    """A table that is given by its path is the training set, though it may be called `blood_test.csv`."""
+    if isinstance(data, pd.DataFrame) or not (path := Path(data).expanduser()).is_file() or path.stem.lower() in SPLITS:
+        return rows
+    return rows.assign(split="train") if (rows["split"] == split_of(path.name)).all() else rows
+
+
+def _distinct_names(rows: pd.DataFrame, root: Path) -> pd.Series:
+    """A decision names its row by image and label, so different pictures must not share both.
+
+    Those that do are named by their paths, or numbered if they are packed into a file.
+    """
+    keys, names = ["split", "image", "label"], rows["image"]
+    alike = rows[names.duplicated(keep=False) & (rows["split"] == "train")]
+    places = alike.drop_duplicates([*keys, "file", "offset"])
+    clashing = alike.reset_index().merge(places.loc[places.duplicated(keys), keys].drop_duplicates()).set_index("index")
+    if clashing.empty:
+        return names
+    number = clashing.groupby(keys).cumcount().astype(str)
+    paths = clashing["file"].str.removeprefix(stored_folder(root))
+    fuller = paths.where(clashing["length"] < 0, clashing["image"] + "#" + number)
+    return names.mask(rows.index.isin(fuller.index), fuller)
+
+
 def _as_spelt_on_disk(file: str) -> str:
     """macOS and Linux compose accents differently, and an archive keeps whichever made it."""
     if file.isascii() or os.path.exists(file):
@@ -275,8 +299,9 @@ def load_crawl(
     home, reading, classes = list_rows(run, data, names, subset, Path(root).absolute(), layout, images)
     lacking = [theirs for ours, theirs in names.items() if ours not in reading.rows]
     require(not lacking, f"columns names {lacking}, which the crawl does not have. It has {', '.join(reading.rows)}.")
-    rows, classes = tidy(reading.rows, classes)
-    rows["label"] = merge_labels(rows["label"], current_merges(run))
+    rows, classes = tidy(_as_a_whole_crawl(reading.rows, data), classes)
+    rows["image"] = _distinct_names(rows, home)
+    rows["label"] = merge_labels(rows["label"], checked_merges(run, rows["label"].unique()))
     left, has_images = pd.concat([reading.left, drop_garbled_text(rows)]), add_stamps(rows)
     options = {"subset": subset, "layout": layout, "images": images and storable(str(images))}
     folder = run.output(

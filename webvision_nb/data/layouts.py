@@ -13,7 +13,7 @@ import pandas as pd
 from ..core.images import on_disk, storable
 from ..core.params import UserError, require
 from ..core.store import Run
-from ..core.tables import TABLE_SUFFIXES, extract_text, fold_label, map_text, read_table
+from ..core.tables import TABLE_SUFFIXES, TEXT, extract_text, fold_label, map_text, read_table
 from .archives import archive_readings, first_pictures, some_names
 from webvision_nb.data.files import (
     ARCHIVE_SUFFIXES,
@@ -113,8 +113,12 @@ def _loose_readings(
         left = pd.concat([left, left_out(elsewhere["image"], "not in the class folders")])
         unexplained = len(elsewhere) if len(elsewhere) and mostly_on_disk(elsewhere["file"]) else 0
         fields = listed.assign(real=real_files(listed["file"]), listed_label=column_or_blank(listed, "label"))
-        fields = fields.drop(columns=["label", "offset", "length", *pictures], errors="ignore")
-        pictures = pictures.assign(real=real_files(pictures["file"])).merge(fields, how="left", on="real")
+        shared = [name for name in (*TEXT, "rank") if name in pictures and name in fields]
+        fields = fields.drop(columns=["label", "offset", "length", *pictures.columns.drop(shared)], errors="ignore")
+        pictures = pictures.assign(real=real_files(pictures["file"]))
+        pictures = pictures.merge(fields, how="left", on="real", suffixes=("", "_listed"))
+        for name in shared:  # a picture's own caption file comes first
+            pictures[name] = pictures[name].where(column_or_blank(pictures, name) != "", pictures.pop(f"{name}_listed"))
     readings, unread = [], "" if layout else listings.doubt
     for one in folder_readings(pictures.assign(place=pictures["image"]), layout, "label" in columns, has_classes):
         agree = same_classes(one.rows["label"], column_or_blank(one.rows, "listed_label"))
@@ -253,7 +257,7 @@ def read_layout(
         require(
             layout != "table" and not images, f"{data.name} is an archive, so layout=table and images= do not apply."
         )
-        readings = archive_readings(run, {storable(data.name): data}, columns, layout, bool(classes))
+        readings = archive_readings(run, {storable(data.name): data}, columns, layout, bool(classes), alone=True)
         require(readings, f"There are no pictures in {data}.")
         return pick_reading(readings, data)
     require(layout in (None, "table"), f"layout={layout} does not apply to a table. Give the folder instead.")

@@ -27,6 +27,7 @@ from webvision_nb.core.tables import (
     extract_text,
     fold_label,
     is_our_header,
+    is_prediction_header,
     map_text,
     plain_name,
     read_table,
@@ -180,11 +181,17 @@ NOT_LISTINGS = ("classes", "gold", "class_names", "overrules", "rejected", "samp
 BY_SPLIT, WITH_BYTES, USUAL, OTHER = range(4)
 
 
-def _is_ours(path: Path) -> bool:
+def _header(path: Path) -> list[str]:
     if path.suffix.lower() == ".parquet":
-        return is_our_header(pq.read_schema(path).names)
+        return list(pq.read_schema(path).names)
     with path.open(encoding="utf-8-sig", errors="replace") as file:
-        return is_our_header(file.readline(1000).strip().split(","))
+        return file.readline(1000).strip().split(",")
+
+
+def _holds_predictions(path: Path) -> bool:
+    """As `train.csv` they are meant as labels. Under any other name they must not pass for true ones."""
+    is_candidate = path.suffix.lower() == ".csv" and SPLITS.get(path.stem.lower()) != "train" and path.is_file()
+    return is_candidate and is_prediction_header(",".join(_header(path)))
 
 
 def _standing(root: Path, name: str, columns: Columns) -> int | None:
@@ -202,7 +209,8 @@ def _standing(root: Path, name: str, columns: Columns) -> int | None:
     describes_shard = re.fullmatch(r"\d+\.parquet", path.name) and any(
         path.with_suffix(suffix).exists() for suffix in ("", ".tar")
     )
-    return None if stem in NOT_LISTINGS or describes_shard or not path.is_file() or _is_ours(path) else OTHER
+    is_other = stem not in NOT_LISTINGS and not describes_shard and path.is_file()
+    return OTHER if is_other and not is_our_header(_header(path)) else None
 
 
 @dataclass
@@ -254,6 +262,9 @@ def _add_listing(found: Listings, name: str, read: Callable[[], pd.DataFrame], t
 def find_listings(run: Run, names: list[str], columns: Columns, finder: Finder, alone: bool) -> Listings:
     """Read the crawl's tables. With no archives or folders of pictures (`alone`), a usual name is trusted."""
     found, standings = Listings(), {name: _standing(finder.root, name, columns) for name in names}
+    for name in names:
+        if standings[name] is not None and _holds_predictions(Path(on_disk(finder.root / name))):
+            standings[name], found.unread[name] = None, "this table was not read, since it holds a model's predictions"
     # `test_labels.csv` is a split, and so is `cars_test.csv` beside `cars_train.csv`, but `test_results.csv` is not.
     subjects = {"", "labels", "label", "annotations", "metadata", "list"}
     subjects |= {_subject(name) for name in names if split_of(name) == "train"}

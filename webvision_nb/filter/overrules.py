@@ -127,6 +127,8 @@ def _with_merge(crawl: Crawl, lines: pd.DataFrame, label: str, target: str) -> p
     known = [*crawl.classes, *_merged_away(crawl, lines)]
     label, target = _as_in(pd.Series([label, target]), known)
     earlier = _is_about_a_class(lines) & (lines["label"] == label)
+    # The earlier line may be about to go, and decisions that were made under it need their rows' own labels.
+    lines = lines.assign(label=_unmerged_labels(crawl, lines, follow_merges(lines[earlier])))
     if not target and label in crawl.classes:
         return lines[~earlier]
     if not target:  # until the crawl is read again, this line still says where the class's rows are
